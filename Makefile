@@ -1,0 +1,31 @@
+.DEFAULT_GOAL := help
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
+LDFLAGS := -s -w -X github.com/csi-fence/csi-fence/cmd/internal/cli.version=$(VERSION)
+TOOLS := $(CURDIR)/.tools
+
+export CGO_ENABLED := 0
+export PATH := $(TOOLS)/bin:$(PATH)
+
+.PHONY: help build test lint clean
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+build: ## Build the static binary bin/csi-fence
+	go build -ldflags '$(LDFLAGS)' -o bin/csi-fence ./cmd/csi-fence
+
+test: ## Run every test that needs no root, with the race detector
+	@.ci/install etcd kube-apiserver helm promtool
+	CGO_ENABLED=1 go test -race -timeout 15m ./...
+
+lint: ## Run golangci-lint, go vet among its checks, on all code
+	@.ci/install golangci-lint
+	golangci-lint run
+
+clean: ## Remove what was built and installed
+	rm -rf bin dist .artifacts $(TOOLS)
+
+-include deploy/*.mk e2e/*.mk

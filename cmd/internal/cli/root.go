@@ -1,0 +1,65 @@
+// Package cli holds csi-fence's commands: flags, wiring and rendering. One file a command.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+// exitError ends the process with code. Without a cause, the command has already said why.
+type exitError struct {
+	code  int
+	cause error
+}
+
+func (e exitError) Error() string {
+	if e.cause == nil {
+		return fmt.Sprintf("exit status %d", e.code)
+	}
+	return e.cause.Error()
+}
+
+func (e exitError) Unwrap() error { return e.cause }
+
+// Main runs the command line and returns the exit code.
+func Main() int {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	return run(ctx, newRootCommand())
+}
+
+func run(ctx context.Context, root *cobra.Command) int {
+	err := root.ExecuteContext(ctx)
+	if err == nil {
+		return 0
+	}
+	exit := exitError{code: 1, cause: err}
+	errors.As(err, &exit)
+	if exit.cause != nil {
+		root.PrintErrln("error:", exit.cause)
+	}
+	return exit.code
+}
+
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:           "csi-fence",
+		Short:         "Keep a second writer off a volume, under any CSI driver",
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	if filepath.Base(os.Args[0]) == "kubectl-fence" {
+		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl fence"}
+	}
+	root.AddCommand(
+		newVersionCommand(),
+	)
+	return root
+}

@@ -1,0 +1,21 @@
+package cli
+
+// choice is a flag that takes one of a few words.
+type choice[T ~string] struct {
+	value *T
+	parse func(string) (T, error)
+}
+
+func newChoice[T ~string](value *T, initial T, parse func(string) (T, error)) choice[T] {
+	*value = initial
+	return choice[T]{value: value, parse: parse}
+}
+
+func (c choice[T]) String() string { return string(*c.value) }
+
+func (c choice[T]) Type() string { return "string" }
+
+func (c choice[T]) Set(text string) (err error) {
+	*c.value, err = c.parse(text)
+	return err
+}

@@ -1,0 +1,99 @@
+package cli
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+	"k8s.io/client-go/rest"
+
+	"github.com/csi-fence/csi-fence/lease"
+	"github.com/csi-fence/csi-fence/lease/etcd"
+	"github.com/csi-fence/csi-fence/lease/kube"
+)
+
+type storeKind string
+
+const (
+	kubeStore storeKind = "kube"
+	etcdStore storeKind = "etcd"
+)
+
+func parseStoreKind(text string) (storeKind, error) {
+	kind := storeKind(strings.ToLower(text))
+	if kind != kubeStore && kind != etcdStore {
+		return "", fmt.Errorf("%q is not one of [kube etcd]", text)
+	}
+	return kind, nil
+}
+
+// storeOptions are the flags of every command that reads records.
+type storeOptions struct {
+	kind         storeKind
+	namespace    string
+	etcd         etcd.Config
+	certificates transport.TLSInfo
+	passwordFile string
+}
+
+func (o *storeOptions) addFlags(flags *pflag.FlagSet) {
+	flags.Var(newChoice(&o.kind, kubeStore, parseStoreKind), "store", "where records are kept: kube or etcd")
+	flags.StringVar(&o.namespace, "lease-namespace", "csi-fence-system", "namespace of csi-fence's Leases")
+	flags.StringSliceVar(&o.etcd.Endpoints, "etcd-endpoints", nil, "URLs of the etcd store")
+	flags.StringVar(&o.etcd.Prefix, "etcd-prefix", "/csi-fence", "key prefix in the etcd store")
+	flags.StringVar(&o.certificates.TrustedCAFile, "etcd-cacert", "", "CA bundle that signed etcd's certificate")
+	flags.StringVar(&o.certificates.CertFile, "etcd-cert", "", "client certificate for etcd")
+	flags.StringVar(&o.certificates.KeyFile, "etcd-key", "", "key of the client certificate")
+	flags.StringVar(&o.etcd.Username, "etcd-username", "", "user name for etcd")
+	flags.StringVar(&o.passwordFile, "etcd-password-file", "", "file with the password for etcd")
+}
+
+// open returns the store without contacting it. Only the kube store asks for restConfig.
+func (o *storeOptions) open(restConfig func() (*rest.Config, error)) (lease.Store, error) {
+	if o.kind == etcdStore {
+		return o.openEtcd()
+	}
+	if len(o.etcd.Endpoints) > 0 {
+		return nil, errors.New("--etcd-endpoints needs --store etcd")
+	}
+	config, err := restConfig()
+	if err != nil {
+		return nil, err
+	}
+	return kube.New(config, o.namespace)
+}
+
+func (o *storeOptions) openEtcd() (lease.Store, error) {
+	config := o.etcd
+	if len(config.Endpoints) == 0 {
+		return nil, errors.New("--store etcd needs --etcd-endpoints")
+	}
+	if (config.Username == "") != (o.passwordFile == "") {
+		return nil, errors.New("--etcd-username and --etcd-password-file go together")
+	}
+	if o.passwordFile != "" {
+		password, err := os.ReadFile(o.passwordFile)
+		if err != nil {
+			return nil, fmt.Errorf("--etcd-password-file: %w", err)
+		}
+		config.Password = strings.TrimRight(string(password), "\r\n")
+	}
+	var err error
+	if config.TLS, err = o.etcdTLS(); err != nil {
+		return nil, fmt.Errorf("etcd certificates: %w", err)
+	}
+	return etcd.New(config)
+}
+
+func (o *storeOptions) etcdTLS() (*tls.Config, error) {
+	https := slices.ContainsFunc(o.etcd.Endpoints, func(url string) bool { return strings.HasPrefix(url, "https://") })
+	if !https && o.certificates.Empty() && o.certificates.TrustedCAFile == "" {
+		return nil, nil
+	}
+	return o.certificates.ClientConfig()
+}

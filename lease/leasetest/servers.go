@@ -1,0 +1,101 @@
+// Package leasetest is the conformance suite for stores, and starts real servers for tests.
+package leasetest
+
+import (
+	"net"
+	"os/exec"
+	"syscall"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
+)
+
+// Namespace is where StartAPIServer has made room for records.
+const Namespace = "csi-fence-system"
+
+const patience = time.Minute
+
+// Eventually polls until done reports true, and fails the test if that takes a minute.
+func Eventually(t testing.TB, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); !done(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+// StartAPIServer runs the kube-apiserver and etcd from PATH until the test ends. RBAC is on.
+func StartAPIServer(t testing.TB, flags map[string]string) *envtest.Environment {
+	t.Helper()
+	server := &envtest.APIServer{Path: lookPath(t, "kube-apiserver")}
+	for flag, value := range flags {
+		server.Configure().Set(flag, value)
+	}
+	env := &envtest.Environment{
+		ControlPlane:             envtest.ControlPlane{APIServer: server, Etcd: &envtest.Etcd{Path: lookPath(t, "etcd")}},
+		UseExistingCluster:       new(false),
+		ControlPlaneStartTimeout: 3 * patience,
+		ControlPlaneStopTimeout:  patience,
+	}
+	config, err := env.Start()
+	must(t, err)
+	t.Cleanup(func() { must(t, env.Stop()) })
+	namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: Namespace}}
+	_, err = kubernetes.NewForConfigOrDie(config).CoreV1().Namespaces().Create(t.Context(), namespace, metav1.CreateOptions{})
+	must(t, err)
+	return env
+}
+
+// StartEtcd runs the etcd from PATH until the test ends, and returns its client address as HOST:PORT.
+// The scheme is http or https; https needs certificates among the flags.
+func StartEtcd(t testing.TB, scheme string, flags ...string) string {
+	t.Helper()
+	address, peer := freeAddress(t), "http://"+freeAddress(t)
+	etcd := exec.Command(lookPath(t, "etcd"), append(flags,
+		"--data-dir", t.TempDir(), "--listen-client-urls", scheme+"://"+address, "--advertise-client-urls", scheme+"://"+address,
+		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer)...)
+	must(t, etcd.Start())
+	t.Cleanup(func() {
+		_ = etcd.Process.Signal(syscall.SIGKILL)
+		_ = etcd.Wait()
+	})
+	Eventually(t, "etcd listens", func() bool {
+		conn, err := net.Dial("tcp", address)
+		return err == nil && conn.Close() == nil
+	})
+	return address
+}
+
+func lookPath(t testing.TB, program string) string {
+	t.Helper()
+	path, err := exec.LookPath(program)
+	if err != nil {
+		t.Fatalf("%v: `make test` installs it", err)
+	}
+	return path
+}
+
+func listen(t testing.TB) net.Listener {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	return listener
+}
+
+func freeAddress(t testing.TB) string {
+	listener := listen(t)
+	defer listener.Close()
+	return listener.Addr().String()
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}

@@ -1,0 +1,79 @@
+package lease
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Scope is who may write a volume at one time.
+type Scope string
+
+// The scopes.
+const (
+	ScopePod  Scope = "pod"
+	ScopeNode Scope = "node"
+	ScopeOff  Scope = "off"
+)
+
+// Failover is whether a volume leaves an unreachable node by itself.
+type Failover string
+
+// The failover policies.
+const (
+	FailoverManual Failover = "manual"
+	FailoverAuto   Failover = "auto"
+)
+
+// Mode is whether a proxy acts on its decisions or only reports them.
+type Mode string
+
+// The modes.
+const (
+	ModeEnforce Mode = "enforce"
+	ModeObserve Mode = "observe"
+)
+
+// Policy is how one volume is fenced. It is fixed for as long as the volume is held.
+type Policy struct {
+	Scope    Scope    `json:"scope"`
+	Failover Failover `json:"failover"`
+	// Shared marks a volume that many nodes may mount. Only its writable publishes need the hold.
+	Shared bool `json:"shared,omitempty"`
+	// WhyManual is set where auto was asked for and this volume cannot have it.
+	WhyManual Obstacle `json:"whyManual,omitempty"`
+}
+
+// Obstacle is why a volume or a node cannot fail over by itself.
+type Obstacle string
+
+// The obstacles.
+const (
+	ObstaclePinned       Obstacle = "the PV's node affinity pins it to one node"
+	ObstacleNoWatchdog   Obstacle = "the node has no watchdog"
+	ObstacleWatchdogBusy Obstacle = "another program has the node's watchdog open"
+	ObstacleNoCgroupKill Obstacle = "the node cannot seal: it needs pods in cgroup v2, with cgroup.kill (Linux 5.14)"
+	ObstacleOneNode      Obstacle = "no other node could take the volume"
+	ObstacleUnwrapped    Obstacle = "not every node of the driver is wrapped and enforcing"
+	ObstacleNoController Obstacle = "no controller has examined the driver yet"
+	ObstacleMaintenance  Obstacle = "a maintenance window is open"
+	ObstacleStopping     Obstacle = "the proxy is shutting down"
+	ObstacleJournal      Obstacle = "the node's journal is damaged or cannot be written"
+)
+
+// ParseScope reads a scope as a person would type it.
+func ParseScope(text string) (Scope, error) { return parse(text, ScopePod, ScopeNode, ScopeOff) }
+
+// ParseFailover reads a failover policy as a person would type it.
+func ParseFailover(text string) (Failover, error) { return parse(text, FailoverManual, FailoverAuto) }
+
+// ParseMode reads a mode as a person would type it.
+func ParseMode(text string) (Mode, error) { return parse(text, ModeEnforce, ModeObserve) }
+
+func parse[T ~string](text string, known ...T) (T, error) {
+	value := T(strings.ToLower(strings.TrimSpace(text)))
+	if !slices.Contains(known, value) {
+		return "", fmt.Errorf("%.64q is not one of %v", text, known)
+	}
+	return value, nil
+}

@@ -1,0 +1,197 @@
+// Package manifest reads Kubernetes objects from files as users save them: YAML with any number of documents,
+// JSON, and Lists of either. Values mean what they mean to kubectl.
+package manifest
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	kjson "k8s.io/apimachinery/pkg/util/json"
+	"sigs.k8s.io/yaml"
+)
+
+// MaxSize is the largest input that Read accepts, in bytes.
+const MaxSize = 16 << 20
+
+// File is an input's documents. Their texts, joined, are the input in UTF-8.
+type File []Document
+
+// Document is one YAML document, with the "---" that starts it, or one JSON value.
+type Document struct {
+	Text []byte
+	// JSON tells that the file is JSON, whose values follow one another with no "---".
+	JSON bool
+	// Objects is empty for a document of comments, and holds the items of a List.
+	Objects []Object
+}
+
+// Object is one Kubernetes object, never a List.
+type Object struct {
+	metav1.TypeMeta
+	Namespace, Name string
+	// Line is where the object's document starts in the file.
+	Line int
+	// Path leads from the document to the object: empty, or {"items", "3"} in a List.
+	Path []string
+	// Raw is the object as JSON.
+	Raw json.RawMessage
+}
+
+// String names the object for a message, with any control characters escaped.
+func (o Object) String() string {
+	name := o.Kind + " " + strings.TrimPrefix(o.Namespace+"/"+o.Name, "/")
+	return fmt.Sprintf("%s (line %d)", strings.Trim(strconv.Quote(name), `"`), o.Line)
+}
+
+// Decode fills a typed object, such as a *appsv1.DaemonSet. Unknown fields are ignored.
+func (o Object) Decode(into any) error {
+	if err := kjson.Unmarshal(o.Raw, into); err != nil {
+		return fmt.Errorf("%s: %w", o, err)
+	}
+	return nil
+}
+
+// Objects returns the objects of all documents, in order.
+func (f File) Objects() []Object {
+	var objects []Object
+	for _, document := range f {
+		objects = append(objects, document.Objects...)
+	}
+	return objects
+}
+
+// Read parses all of r. Input with no object in it is an error, since that is what a failed export leaves.
+func Read(r io.Reader) (File, error) {
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), MaxSize+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(text) > MaxSize {
+		return nil, fmt.Errorf("the input is larger than the limit of %d MiB: pass fewer objects at a time", MaxSize>>20)
+	}
+	texts, isJSON := splitJSON(text)
+	if !isJSON {
+		texts = splitYAML(text)
+	}
+	var file File
+	line, empty := 1, true
+	for _, text := range texts {
+		raw := text
+		if !isJSON {
+			if raw, err = yamlToJSON(text, line); err != nil {
+				return nil, err
+			}
+		}
+		document := Document{Text: text, JSON: isJSON}
+		if raw = bytes.TrimSpace(raw); string(raw) != "null" {
+			if document.Objects, err = flatten(Object{Line: line, Raw: raw}); err != nil {
+				return nil, fmt.Errorf("the document at line %d: %w", line, err)
+			}
+			empty = false
+		}
+		file = append(file, document)
+		line += bytes.Count(text, []byte("\n"))
+	}
+	if empty {
+		return nil, errors.New("the input holds no Kubernetes object")
+	}
+	return file, nil
+}
+
+// splitJSON cuts text before each top-level value, if it is JSON and nothing else.
+func splitJSON(text []byte) (values [][]byte, ok bool) {
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	for start := 0; start < len(text); {
+		if decoder.Decode(new(json.RawMessage)) != nil {
+			return nil, false
+		}
+		end := len(text) - len(bytes.TrimLeft(text[decoder.InputOffset():], " \t\r\n"))
+		values, start = append(values, text[start:end]), end
+	}
+	return values, true
+}
+
+var (
+	documentMarker = regexp.MustCompile(`(?m)^---(\s|$)`)
+	topLevelKind   = regexp.MustCompile(`(?m)^kind:`)
+)
+
+func splitYAML(text []byte) [][]byte {
+	var documents [][]byte
+	start := 0
+	for _, marker := range documentMarker.FindAllIndex(text, -1) {
+		if marker[0] > 0 {
+			documents, start = append(documents, text[start:marker[0]]), marker[0]
+		}
+	}
+	return append(documents, text[start:])
+}
+
+func yamlToJSON(text []byte, line int) ([]byte, error) {
+	raw, err := yaml.YAMLToJSON(text)
+	if err != nil {
+		// Once more at its place in the file, so that the parser names the right line.
+		_, err = yaml.YAMLToJSON(append(bytes.Repeat([]byte("\n"), line-1), text...))
+		return nil, fmt.Errorf("the document at line %d is neither YAML nor JSON: %w", line, err)
+	}
+	// Of a repeated key the last wins, so two files joined without "---" would silently lose the first.
+	if len(topLevelKind.FindAll(text, 2)) > 1 {
+		return nil, fmt.Errorf("the document at line %d has kind twice: put a line of --- between objects", line)
+	}
+	return raw, nil
+}
+
+// flatten completes o from its Raw, and returns it or, if it is a List, its items.
+func flatten(o Object) ([]Object, error) {
+	if !bytes.HasPrefix(o.Raw, []byte("{")) {
+		return nil, errors.New("want a Kubernetes object or a List, with apiVersion and kind")
+	}
+	header := struct {
+		metav1.TypeMeta
+		Metadata struct {
+			Namespace string `json:"namespace"`
+			Name      string `json:"name"`
+		} `json:"metadata"`
+		Items json.RawMessage `json:"items"`
+	}{TypeMeta: o.TypeMeta}
+	if err := kjson.Unmarshal(o.Raw, &header); err != nil {
+		return nil, err
+	}
+	if header.Kind == "" || header.APIVersion == "" {
+		return nil, errors.New("apiVersion or kind is missing")
+	}
+	itemKind, isList := strings.CutSuffix(header.Kind, "List")
+	if !isList || header.Items == nil {
+		o.TypeMeta, o.Namespace, o.Name = header.TypeMeta, header.Metadata.Namespace, header.Metadata.Name
+		return []Object{o}, nil
+	}
+	var items []json.RawMessage
+	if err := json.Unmarshal(header.Items, &items); err != nil {
+		return nil, fmt.Errorf("items: %w", err)
+	}
+	var objects []Object
+	for i, item := range items {
+		found, err := flatten(Object{
+			// The API server leaves the type off the items of a typed list.
+			TypeMeta: metav1.TypeMeta{APIVersion: header.APIVersion, Kind: itemKind},
+			Line:     o.Line,
+			Path:     slices.Concat(o.Path, []string{"items", strconv.Itoa(i)}),
+			Raw:      item,
+		})
+		if err != nil {
+			return nil, fmt.Errorf("items[%d]: %w", i, err)
+		}
+		objects = append(objects, found...)
+	}
+	return objects, nil
+}

@@ -1,0 +1,197 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/csi-fence/csi-fence/fencing/admin"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// The exit codes of the commands that answer a question.
+const (
+	exitNo           = 1
+	exitCouldNotTell = 2
+)
+
+// wallClock is where ages and timestamps come from. Tests stop it.
+var wallClock = time.Now
+
+func couldNotTell(err error) error {
+	return exitError{code: exitCouldNotTell, cause: fmt.Errorf("could not tell: %w", err)}
+}
+
+// answersByExitCode keeps a mistyped command line from passing for the answer "no".
+func answersByExitCode(cmd *cobra.Command) *cobra.Command {
+	misused := func(err error) error {
+		if err == nil {
+			return nil
+		}
+		return exitError{code: exitCouldNotTell, cause: err}
+	}
+	checkArgs := cmd.Args
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return misused(err) })
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		return misused(errors.Join(checkArgs(cmd, args), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()))
+	}
+	return cmd
+}
+
+// operatorOptions are the flags of the commands that people run, as kubectl spells them.
+type operatorOptions struct {
+	store         storeOptions
+	kubeconfig    string
+	overrides     clientcmd.ConfigOverrides
+	allNamespaces bool
+	timeout       time.Duration
+	// watches lifts the timeout from Kubernetes' requests, since it would cut each watch short.
+	watches bool
+}
+
+func (o *operatorOptions) addFlags(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	o.store.addFlags(flags)
+	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "path to the kubeconfig file")
+	flags.StringVar(&o.overrides.CurrentContext, "context", "", "kubeconfig context to use")
+	flags.StringVar(&o.overrides.AuthInfo.Impersonate, "as", "", "user to impersonate")
+	flags.DurationVar(&o.timeout, "request-timeout", 20*time.Second, "how long to wait for one request; 0 waits for ever")
+	completeFlag(cmd, "context", o.completeContexts)
+	completeFlag(cmd, "store", cobra.FixedCompletions([]string{string(kubeStore), string(etcdStore)}, cobra.ShellCompDirectiveNoFileComp))
+}
+
+func (o *operatorOptions) addNamespaceFlag(cmd *cobra.Command) {
+	cmd.Flags().StringVarP(&o.overrides.Context.Namespace, "namespace", "n", "", "namespace; by default that of the context")
+	completeFlag(cmd, "namespace", o.completeNames("namespaces"))
+}
+
+func (o *operatorOptions) addAllNamespacesFlag(cmd *cobra.Command) {
+	cmd.Flags().BoolVarP(&o.allNamespaces, "all-namespaces", "A", false, "look in every namespace")
+}
+
+func (o *operatorOptions) clientConfig() clientcmd.ClientConfig {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = o.kubeconfig
+	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &o.overrides)
+}
+
+// operator is one command's way to the cluster.
+type operator struct {
+	*admin.Client
+	// namespace is empty for all of them.
+	namespace string
+}
+
+func (o *operatorOptions) connect(cmd *cobra.Command) (*operator, error) {
+	op := &operator{Client: &admin.Client{Now: wallClock, Progress: progressTo(cmd.ErrOrStderr())}, namespace: o.overrides.Context.Namespace}
+	loader := o.clientConfig()
+	config, err := loader.ClientConfig()
+	switch {
+	case clientcmd.IsEmptyConfig(err) && o.store.kind == etcdStore:
+	case clientcmd.IsEmptyConfig(err):
+		return nil, errors.New("there is no kubeconfig: pass --kubeconfig, or set KUBECONFIG")
+	case err != nil:
+		return nil, err
+	default:
+		if op.namespace, _, err = loader.Namespace(); err != nil {
+			return nil, err
+		}
+		if op.Kube, err = o.kubeClient(config); err != nil {
+			return nil, err
+		}
+	}
+	if o.allNamespaces {
+		op.namespace = ""
+	}
+	store, err := o.store.open(func() (*rest.Config, error) { return config, nil })
+	if err != nil {
+		return nil, err
+	}
+	if closer, ok := store.(io.Closer); ok {
+		context.AfterFunc(cmd.Context(), func() { _ = closer.Close() })
+	}
+	if op.Store = store; o.timeout > 0 {
+		op.Store = impatientStore{Store: store, timeout: o.timeout}
+	}
+	return op, nil
+}
+
+func (o *operatorOptions) kubeClient(config *rest.Config) (kubernetes.Interface, error) {
+	config = rest.CopyConfig(config)
+	config.ContentType, config.QPS, config.WarningHandler = runtime.ContentTypeProtobuf, -1, rest.NoWarnings{}
+	if !o.watches {
+		config.Timeout = o.timeout
+	}
+	return kubernetes.NewForConfig(config)
+}
+
+// claimNamed reads a claim as people type it: NAME, pvc/NAME, or NAMESPACE/NAME as messages print it.
+func (op *operator) claimNamed(text string) lease.Ref {
+	return op.named(text, "pvc", "persistentvolumeclaim", "persistentvolumeclaims")
+}
+
+func (op *operator) named(text string, kinds ...string) lease.Ref {
+	switch first, name, qualified := strings.Cut(text, "/"); {
+	case !qualified || op.Kube == nil:
+		return lease.Ref{Namespace: op.namespace, Name: text}
+	case slices.Contains(kinds, strings.ToLower(first)):
+		return lease.Ref{Namespace: op.namespace, Name: name}
+	default:
+		return lease.Ref{Namespace: first, Name: name}
+	}
+}
+
+// progressTo prints each message that differs from the one before.
+func progressTo(w io.Writer) func(string) {
+	var mu sync.Mutex
+	var last string
+	return func(message string) {
+		mu.Lock()
+		defer mu.Unlock()
+		if message != last {
+			fmt.Fprintln(w, printable(message))
+		}
+		last = message
+	}
+}
+
+// impatientStore gives up on a request that takes too long. A store on its own waits for as long as it is let.
+type impatientStore struct {
+	lease.Store
+	timeout time.Duration
+}
+
+func (s impatientStore) Get(ctx context.Context, name lease.Name) (lease.Record, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return s.Store.Get(ctx, name)
+}
+
+func (s impatientStore) List(ctx context.Context, filter lease.Filter) ([]lease.Record, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return s.Store.List(ctx, filter)
+}
+
+func (s impatientStore) Swap(ctx context.Context, next lease.Record) (lease.Revision, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return s.Store.Swap(ctx, next)
+}
+
+func (s impatientStore) Delete(ctx context.Context, name lease.Name, revision lease.Revision) error {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return s.Store.Delete(ctx, name, revision)
+}

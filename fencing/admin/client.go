@@ -1,0 +1,91 @@
+// Package admin answers an operator's questions as data, and carries out their orders.
+//
+// What cannot be read is an error or an unknown verdict, never an empty answer.
+// Heartbeat ages for display compare two clocks; no decision does.
+package admin
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/records"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+const (
+	pageSize     = 2000
+	pollInterval = 250 * time.Millisecond
+)
+
+var errNoKubernetes = errors.New("this needs Kubernetes, and there is no kubeconfig: pass --kubeconfig")
+
+// Client is a store and, where there is one, the cluster that it serves.
+type Client struct {
+	Store lease.Store
+	// Kube is nil for an etcd store that is used without Kubernetes.
+	Kube kubernetes.Interface
+	// Now is the clock for ages and timestamps. Waiting is always timed by the machine's own.
+	Now func() time.Time
+	// Progress is told what a long call is waiting for.
+	Progress func(string)
+}
+
+func (c *Client) snapshot(ctx context.Context) (records.Snapshot, error) {
+	var s records.Snapshot
+	var volumes, nodes, cluster []*lease.DamagedError
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() (err error) { s.Volumes, volumes, err = lease.List[lease.Volume](ctx, c.Store); return err })
+	group.Go(func() (err error) { s.Nodes, nodes, err = lease.List[lease.Node](ctx, c.Store); return err })
+	group.Go(func() error {
+		found, damaged, err := lease.List[lease.Cluster](ctx, c.Store)
+		if cluster = damaged; len(found) > 0 {
+			s.Cluster = found[0]
+		}
+		return err
+	})
+	if err := group.Wait(); err != nil {
+		return records.Snapshot{}, err
+	}
+	s.Damaged = append(append(cluster, nodes...), volumes...)
+	return s, nil
+}
+
+// looksSilent compares the node's clock with ours, so it is for display alone.
+func (c *Client) looksSilent(n lease.Node) bool { return c.Now().Sub(n.RenewedAt) > n.SilentAfter() }
+
+// list reads every page of a list of T.
+func list[T any, L runtime.Object](ctx context.Context, page func(context.Context, metav1.ListOptions) (L, error), options metav1.ListOptions) ([]*T, error) {
+	var items []*T
+	options.Limit = pageSize
+	for {
+		got, err := page(ctx, options)
+		if err != nil {
+			return nil, err
+		}
+		err = meta.EachListItem(got, func(item runtime.Object) error {
+			items = append(items, any(item).(*T))
+			return nil
+		})
+		if err != nil {
+			return nil, err
+		}
+		if options.Continue, err = meta.NewAccessor().Continue(got); err != nil || options.Continue == "" {
+			return items, err
+		}
+	}
+}
+
+// listInto returns a function for an errgroup, which stores every T in items.
+func listInto[T any, L runtime.Object](ctx context.Context, items *[]*T, page func(context.Context, metav1.ListOptions) (L, error)) func() error {
+	return func() (err error) {
+		*items, err = list[T](ctx, page, metav1.ListOptions{})
+		return err
+	}
+}

@@ -1,0 +1,91 @@
+// Package verdict judges claims and nodes from records and Kubernetes objects. It has no clock and does no I/O.
+package verdict
+
+import (
+	"time"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// Verdict is whether csi-fence keeps a second writer off a volume.
+type Verdict string
+
+// The verdicts.
+const (
+	Protected   Verdict = "protected"
+	Observing   Verdict = "observing"
+	Unprotected Verdict = "unprotected"
+	Unknown     Verdict = "unknown"
+)
+
+// Claim is all that is known of one claim, or of a volume that has none.
+type Claim struct {
+	lease.Ref
+	PV       string     `json:"pv,omitempty"`
+	Driver   string     `json:"driver,omitempty"`
+	VolumeID string     `json:"volumeID,omitempty"`
+	Record   lease.Name `json:"record,omitempty"`
+
+	Verdict Verdict `json:"verdict"`
+	// Why explains any verdict but Protected.
+	Why string `json:"why,omitempty"`
+	// Damaged means that the record cannot be read, so a nil Holder does not mean free.
+	Damaged bool `json:"damaged,omitempty"`
+
+	Holder *Holder `json:"holder,omitempty"`
+	// Policy is the one in effect: its failover is manual wherever auto cannot be given.
+	Policy lease.Policy `json:"policy,omitzero"`
+	// Pending is an edited policy that the next hold will get.
+	Pending     *lease.Policy  `json:"pending,omitempty"`
+	LastRelease *lease.Release `json:"lastRelease,omitempty"`
+	Notes       []Note         `json:"notes,omitempty"`
+}
+
+// Holder is who has a volume.
+type Holder struct {
+	Node string `json:"node"`
+	// Pod is empty under lease.ScopeNode, and while no pod writes.
+	Pod   lease.Pod   `json:"pod,omitzero"`
+	Token lease.Token `json:"token"`
+	Since time.Time   `json:"since"`
+	Proxy ProxyState  `json:"proxy"`
+	// Seal is set once the holder's proxy was asked to seal the volume.
+	Seal *lease.Grounds `json:"seal,omitempty"`
+}
+
+// Note is what the proxy of one node reports about a volume.
+type Note struct {
+	Kind   lease.NoteKind `json:"kind"`
+	Node   string         `json:"node"`
+	Pod    lease.Pod      `json:"pod,omitzero"`
+	Since  time.Time      `json:"since"`
+	Detail string         `json:"detail,omitempty"`
+}
+
+// Subject returns the volume, with the names that are known for it.
+func (c Claim) Subject() lease.Subject {
+	return lease.Subject{VolumeKey: lease.VolumeKey{Driver: c.Driver, ID: c.VolumeID}, PV: c.PV, Claim: c.Ref}
+}
+
+// NotesOf returns the notes of one kind, oldest first.
+func (c Claim) NotesOf(kind lease.NoteKind) []Note {
+	var notes []Note
+	for _, note := range c.Notes {
+		if note.Kind == kind {
+			notes = append(notes, note)
+		}
+	}
+	return notes
+}
+
+func (c Claim) judged(verdict Verdict, why string) Claim {
+	c.Verdict, c.Why = verdict, why
+	return c
+}
+
+func (h Holder) String() string {
+	if h.Pod.UID == "" {
+		return "node " + h.Node
+	}
+	return "pod " + h.Pod.String() + " on node " + h.Node
+}

@@ -1,0 +1,151 @@
+package verdict
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	storagev1 "k8s.io/api/storage/v1"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// ProxyState is what a proxy's record says of it.
+type ProxyState string
+
+// The states of a proxy.
+const (
+	Live    ProxyState = "live"
+	Silent  ProxyState = "silent"
+	Stopped ProxyState = "stopped"
+	// Absent is a proxy with no record.
+	Absent ProxyState = "absent"
+)
+
+// Proxy is one driver on one node, wrapped or not.
+type Proxy struct {
+	Node    string     `json:"node"`
+	Driver  string     `json:"driver"`
+	Wrapped bool       `json:"wrapped"`
+	State   ProxyState `json:"state"`
+	Version string     `json:"version,omitempty"`
+	Mode    lease.Mode `json:"mode,omitempty"`
+	// Heartbeat is by the node's own clock.
+	Heartbeat time.Time      `json:"heartbeat,omitzero"`
+	Watchdog  bool           `json:"watchdog"`
+	Promising bool           `json:"promising"`
+	NoPromise lease.Obstacle `json:"noPromise,omitempty"`
+	Fenced    bool           `json:"fenced,omitempty"`
+	// Held counts the node's volumes of this driver, under any journal.
+	Held int `json:"held"`
+	// Lost counts volumes that were taken from the node and may still be mounted there.
+	Lost int `json:"lost,omitempty"`
+}
+
+type place struct{ node, driver string }
+
+// coverage is how far one driver is wrapped.
+type coverage struct {
+	wrapped              []lease.Node
+	unwrapped, observing []string
+}
+
+// placeProxies picks the record that speaks for each node and driver. Where there is none, it is the zero value.
+func placeProxies(records []lease.Node, csiNodes []*storagev1.CSINode, silent func(lease.Node) bool) map[place]lease.Node {
+	places := map[place]lease.Node{}
+	for _, n := range records {
+		at := place{n.Node, n.Driver}
+		rival, taken := places[at]
+		beats, rivalBeats := !n.Stopped && !silent(n), taken && !rival.Stopped && !silent(rival)
+		if !taken || beats && !rivalBeats || beats == rivalBeats && n.RenewedAt.After(rival.RenewedAt) {
+			places[at] = n
+		}
+	}
+	runs := map[place]bool{}
+	for _, csiNode := range csiNodes {
+		for _, driver := range csiNode.Spec.Drivers {
+			at := place{csiNode.Name, driver.Name}
+			runs[at] = true
+			if _, taken := places[at]; !taken {
+				places[at] = lease.Node{}
+			}
+		}
+	}
+	// A node that no longer runs the driver mounts nothing of it.
+	maps.DeleteFunc(places, func(at place, n lease.Node) bool { return n.Stopped && !runs[at] })
+	return places
+}
+
+func sortedPlaces(places map[place]lease.Node) []place {
+	return slices.SortedFunc(maps.Keys(places), func(a, b place) int {
+		return cmp.Or(cmp.Compare(a.node, b.node), cmp.Compare(a.driver, b.driver))
+	})
+}
+
+func coverDrivers(places map[place]lease.Node) map[string]coverage {
+	drivers := map[string]coverage{}
+	for _, at := range sortedPlaces(places) {
+		c, n := drivers[at.driver], places[at]
+		if n.Node == "" || n.Stopped {
+			c.unwrapped = append(c.unwrapped, at.node)
+		} else {
+			c.wrapped = append(c.wrapped, n)
+			if n.Mode != lease.ModeEnforce {
+				c.observing = append(c.observing, at.node)
+			}
+		}
+		drivers[at.driver] = c
+	}
+	return drivers
+}
+
+// Proxies returns each driver of each node, sorted by node.
+func (j *Judge) Proxies() []Proxy {
+	held := map[place]int{}
+	for _, v := range j.volumes {
+		if v.Hold != nil {
+			held[place{v.Hold.Node, v.Driver}]++
+		}
+	}
+	proxies := make([]Proxy, 0, len(j.places))
+	for _, at := range sortedPlaces(j.places) {
+		n := j.places[at]
+		state := j.stateOf(n)
+		proxies = append(proxies, Proxy{
+			Node: at.node, Driver: at.driver, Wrapped: state == Live || state == Silent, State: state,
+			Version: n.Version, Mode: n.Mode, Heartbeat: n.RenewedAt,
+			Watchdog: n.Watchdog, Promising: n.Promise != nil, NoPromise: n.NoPromise, Fenced: n.Fenced,
+			Held: held[at], Lost: len(n.Lost),
+		})
+	}
+	return proxies
+}
+
+func (j *Judge) stateOf(n lease.Node) ProxyState {
+	switch {
+	case n.Node == "":
+		return Absent
+	case n.Stopped:
+		return Stopped
+	case j.facts.Silent(n):
+		return Silent
+	default:
+		return Live
+	}
+}
+
+// Some names a few things of one kind, and counts the rest: "nodes a, b, c and 4 more".
+func Some(noun string, names []string) string {
+	const most = 3
+	switch {
+	case len(names) == 1:
+		return noun + " " + names[0]
+	case len(names) <= most:
+		return noun + "s " + strings.Join(names, ", ")
+	default:
+		return fmt.Sprintf("%ss %s and %d more", noun, strings.Join(names[:most], ", "), len(names)-most)
+	}
+}

@@ -59,6 +59,7 @@ func newRootCommand() *cobra.Command {
 		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl fence"}
 	}
 	root.AddCommand(
+		newStatusCommand(),
 		newVersionCommand(),
 	)
 	return root

@@ -62,6 +62,8 @@ type Subject struct {
 	VolumeKey
 	PV    string `json:"pv,omitempty"`
 	Claim Ref    `json:"claim,omitzero"`
+	// ClaimUID addresses Events to the claim.
+	ClaimUID string `json:"claimUID,omitempty"`
 }
 
 // String returns the name that a person would know the volume by, safe to print.

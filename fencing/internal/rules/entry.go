@@ -1,0 +1,233 @@
+// Package rules makes every decision of the agent and the controller.
+// It has no clock and no I/O: state, event and time go in, and a decision comes out for the caller to carry out.
+package rules
+
+import (
+	"slices"
+	"time"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// MountState is what the node knows of one path.
+type MountState string
+
+// The states of a mount. In each of them the path keeps the volume held.
+const (
+	// InDoubt was forwarded and has no OK. It may yet appear, so only the opposite call ends the doubt.
+	InDoubt MountState = "in-doubt"
+	// Mounted was seen in the mount table.
+	Mounted MountState = "mounted"
+	// Prepared was staged by a driver that mounts nothing for it, as most do for raw block.
+	Prepared MountState = "prepared"
+	// Unmounting has no OK for its unmount. A filesystem leaves the mount table before its last write.
+	Unmounting MountState = "unmounting"
+	// Unmounted is gone from the node, while its pod may still have it open.
+	Unmounted MountState = "unmounted"
+)
+
+// Mount is one staging or target path.
+type Mount struct {
+	Path string `json:"path"`
+	// Pod is empty for a staging path.
+	Pod      lease.Pod  `json:"pod,omitzero"`
+	ReadOnly bool       `json:"readOnly,omitempty"`
+	State    MountState `json:"state"`
+	// Since is when State began, for display.
+	Since time.Time `json:"since"`
+}
+
+// IsStaging reports whether m is the volume's staging path.
+func (m Mount) IsStaging() bool { return m.Pod.UID == "" }
+
+func (m Mount) writes() bool { return !m.IsStaging() && !m.ReadOnly }
+
+// Seal is why a volume's writers are stopped.
+type Seal string
+
+// The seals, from the mildest.
+const (
+	Unsealed Seal = ""
+	// SealPromise keeps the promise. It is lifted if the volume turns out to be ours still.
+	SealPromise Seal = "promise"
+	// SealAsked answers a request on the record, and ends in a release.
+	SealAsked Seal = "asked"
+	// SealShut is for a volume that is unmounted while sealed. It may be another node's by now.
+	SealShut Seal = "shut"
+	// SealLost is for a volume that is known to be taken.
+	SealLost Seal = "lost"
+)
+
+// ForGood reports whether the mounts never write again, not even to unmount.
+func (s Seal) ForGood() bool { return s == SealShut || s == SealLost }
+
+// Entry is what one node's journal says of one volume. Its methods return changed copies.
+type Entry struct {
+	lease.Subject
+	// Policy has no scope until it has been read.
+	Policy lease.Policy `json:"policy"`
+	// Token is the last that the store confirmed as this node's, and Writer the pod that got it.
+	// Mounts that were adopted, or admitted in observe mode, start with none.
+	Token  lease.Token `json:"token,omitempty"`
+	Writer lease.Pod   `json:"writer,omitzero"`
+	Since  time.Time   `json:"since,omitzero"`
+	// Claiming is set while a write that would record such mounts may have landed.
+	Claiming bool    `json:"claiming,omitempty"`
+	Seal     Seal    `json:"seal,omitempty"`
+	Mounts   []Mount `json:"mounts,omitempty"`
+	// Reclaimed is a staging path that the proxy unstaged by itself. kubelet may still think it staged.
+	Reclaimed string `json:"reclaimed,omitempty"`
+}
+
+func gates(policy lease.Policy, m Mount) bool {
+	fenced := policy.Scope == lease.ScopePod || policy.Scope == lease.ScopeNode
+	return fenced && (!policy.Shared || m.writes())
+}
+
+// Gated returns the mounts that need the hold.
+func (e Entry) Gated() []Mount {
+	return slices.DeleteFunc(slices.Clone(e.Mounts), func(m Mount) bool { return !gates(e.Policy, m) })
+}
+
+// NeedsHold reports whether any mount needs the hold.
+func (e Entry) NeedsHold() bool {
+	return slices.ContainsFunc(e.Mounts, func(m Mount) bool { return gates(e.Policy, m) })
+}
+
+// Holds reports whether the record is, or may be, this node's for mounts that need it. The policy is fixed meanwhile.
+func (e Entry) Holds() bool { return (e.Token != 0 || e.Claiming) && e.NeedsHold() }
+
+// Promised reports whether the node's promise covers the volume.
+func (e Entry) Promised() bool {
+	return e.Policy.Failover == lease.FailoverAuto && e.Holds() && e.Seal != SealLost
+}
+
+// Empty reports whether there is nothing left to remember.
+func (e Entry) Empty() bool {
+	return len(e.Mounts) == 0 && e.Token == 0 && e.Reclaimed == ""
+}
+
+// Mount returns the mount at path.
+func (e Entry) Mount(path string) (Mount, bool) {
+	i := slices.IndexFunc(e.Mounts, func(m Mount) bool { return m.Path == path })
+	if i < 0 {
+		return Mount{}, false
+	}
+	return e.Mounts[i], true
+}
+
+// Writers returns the pods that can write, in the order that they came.
+func (e Entry) Writers() []lease.Pod {
+	var pods []lease.Pod
+	for _, m := range e.Mounts {
+		if m.writes() && !hasPod(pods, m.Pod) {
+			pods = append(pods, m.Pod)
+		}
+	}
+	return pods
+}
+
+func hasPod(pods []lease.Pod, pod lease.Pod) bool {
+	return slices.ContainsFunc(pods, func(p lease.Pod) bool { return p.UID == pod.UID })
+}
+
+// With adds or replaces a mount.
+func (e Entry) With(m Mount) Entry {
+	e.Mounts = slices.Clone(e.Mounts)
+	if i := slices.IndexFunc(e.Mounts, func(old Mount) bool { return old.Path == m.Path }); i >= 0 {
+		e.Mounts[i] = m
+	} else {
+		e.Mounts = append(e.Mounts, m)
+	}
+	return e
+}
+
+// Without drops a mount. A seal ends with the last mount that it was for.
+func (e Entry) Without(path string) Entry {
+	e.Mounts = slices.DeleteFunc(slices.Clone(e.Mounts), func(m Mount) bool { return m.Path == path })
+	if !e.NeedsHold() {
+		e.Seal, e.Claiming = Unsealed, false
+	}
+	return e
+}
+
+// Moved puts the mount at path, if there is one, into a state.
+func (e Entry) Moved(path string, state MountState, now time.Time) Entry {
+	m, ok := e.Mount(path)
+	if !ok || m.State == state {
+		return e
+	}
+	m.State, m.Since = state, now.UTC()
+	return e.With(m)
+}
+
+// Failed notes that the driver answered a mount with an error. Even a repeat may have left it at work.
+func (e Entry) Failed(path string, now time.Time) Entry {
+	if m, _ := e.Mount(path); m.State == Mounted || m.State == Unmounted {
+		return e.Moved(path, InDoubt, now)
+	}
+	return e
+}
+
+// Lingers reports whether a release is waiting only for a pod's last process.
+func (e Entry) Lingers() bool {
+	return slices.ContainsFunc(e.Mounts, func(m Mount) bool { return m.State == Unmounted })
+}
+
+// disowned forgets a token that no mount needs. Its release may be under way, and must not look like a later mount's loss.
+func (e Entry) disowned() Entry {
+	if !e.NeedsHold() {
+		e.Token, e.Writer = 0, lease.Pod{}
+	}
+	return e
+}
+
+// Described takes a volume's names as just read, and its policy unless that is fixed.
+func (e Entry) Described(subject lease.Subject, policy lease.Policy) Entry {
+	e = e.disowned()
+	e.Subject = subject
+	if !e.Holds() {
+		e.Policy = policy
+	}
+	return e
+}
+
+// Named takes the names of the mounts' pods. A raw block mount does not show whether it is read-only; its pod does.
+func (e Entry) Named(pods []Pod) Entry {
+	for _, m := range e.Mounts {
+		if pod, ok := FindPod(pods, m.Pod.UID); ok && m.Pod.Name == "" {
+			m.Pod, m.ReadOnly = pod.Pod, m.ReadOnly || pod.Uses(e.Claim) && !pod.Writes(e.Claim)
+			e = e.With(m)
+		}
+	}
+	return e
+}
+
+// Adopting adds a mount that the store did not grant.
+func (e Entry) Adopting(m Mount) Entry {
+	e = e.disowned()
+	if m.Path == e.Reclaimed {
+		e.Reclaimed = ""
+	}
+	return e.With(m)
+}
+
+// Recorded notes what the store has confirmed.
+func (e Entry) Recorded(r lease.Volume, journal lease.JournalID) Entry {
+	e.Claiming = false
+	if r.HeldBy(journal) {
+		e.Token, e.Writer, e.Since = r.Token, r.Hold.Writer, r.Hold.Since
+	} else {
+		e.Token, e.Writer = 0, lease.Pod{}
+	}
+	return e
+}
+
+// Sealed raises the seal to at least this one.
+func (e Entry) Sealed(seal Seal) Entry {
+	order := []Seal{Unsealed, SealPromise, SealAsked, SealShut, SealLost}
+	if e.NeedsHold() && slices.Index(order, seal) > slices.Index(order, e.Seal) {
+		e.Seal = seal
+	}
+	return e
+}

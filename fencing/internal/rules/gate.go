@@ -1,0 +1,169 @@
+package rules
+
+import (
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// Self is the deciding node at the moment of a decision.
+type Self struct {
+	lease.NodeKey
+	Epoch lease.Epoch
+	// Heard means that a heartbeat was acknowledged since the proxy started, so Epoch is the store's.
+	Heard bool
+	// Overdue means that the deadline of the node's promise has passed.
+	Overdue   bool
+	Observing bool
+	// Now is the wall clock. It dates records and is a floor for tokens; it decides nothing.
+	Now time.Time
+}
+
+// mayTake reports whether the node may take, or go on with, a volume whose record carries this epoch.
+func (s Self) mayTake(policy lease.Policy, epoch lease.Epoch) bool {
+	return policy.Failover != lease.FailoverAuto || s.Heard && !s.Overdue && s.Epoch == epoch
+}
+
+// Want is a stage or a publish that kubelet asks for.
+type Want struct {
+	Mount
+	StagingPath string
+	Access      fencing.Access
+}
+
+// Decision is the answer to a Want.
+type Decision interface{ decision() }
+
+type (
+	// Repeat forwards a call for what is mounted already, with no word to the store.
+	Repeat struct{}
+	// Consult means that the journal alone cannot tell.
+	Consult struct{}
+	// Pass forwards a mount that needs no hold.
+	Pass struct{}
+	// Take forwards once Next is in the store.
+	Take struct{ Next lease.Volume }
+	// Wait is for another node's hold, which can end while this call is open.
+	Wait struct{}
+	// Refuse answers at once. Holder is the pod in the way, if it is on this node.
+	Refuse struct {
+		Reason fencing.Reason
+		Holder lease.Pod
+	}
+)
+
+func (Repeat) decision()  {}
+func (Consult) decision() {}
+func (Pass) decision()    {}
+func (Take) decision()    {}
+func (Wait) decision()    {}
+func (Refuse) decision()  {}
+
+// Screen decides what the journal can decide alone. present is whether the wanted path is mounted now.
+func Screen(e Entry, want Want, present bool, self Self) Decision {
+	switch {
+	case Stops(e, want, self):
+		return Refuse{Reason: fencing.Sealed}
+	case repeats(e, want, present):
+		return Repeat{}
+	case e.Holds():
+		if refusal, crowded := crowded(e, want); crowded {
+			return refusal
+		}
+	}
+	return Consult{}
+}
+
+// Admit decides a new mount, given the volume's record. Unless e holds, it carries the policy as just read.
+//
+// Every new mount writes the record, even on a node that holds it. That one rule cancels any release
+// still in flight, whether this node sent it or the controller did.
+func Admit(e Entry, want Want, r lease.Volume, self Self) Decision {
+	elsewhere := r.Hold != nil && !r.HeldBy(self.Journal)
+	switch {
+	case Stops(e, want, self):
+		return Refuse{Reason: fencing.Sealed}
+	case elsewhere && gates(r.Hold.Policy, want.Mount):
+		// The holder's policy counts, whatever the annotations say by now.
+		return Wait{}
+	case !gates(e.Policy, want.Mount):
+		return Pass{}
+	case lost(e, r, self), askedToSeal(e, r, self):
+		return Refuse{Reason: fencing.Sealed}
+	case elsewhere:
+		return Wait{}
+	case !self.mayTake(e.Policy, self.Epoch):
+		return Refuse{Reason: fencing.Unavailable}
+	}
+	if refusal, crowded := crowded(e, want); crowded {
+		return refusal
+	}
+	return Take{Next: recordOf(e.Adopting(want.Mount), r, self)}
+}
+
+// Granted returns the entry with which to forward a mount, now that the store has r.
+// The deadline may have passed or the epoch moved on while the write was under way; then the answer is no.
+func Granted(e Entry, want Want, r lease.Volume, self Self) (Entry, bool) {
+	if e.Seal != Unsealed || !self.mayTake(r.Hold.Policy, r.Hold.Epoch) {
+		return e, false
+	}
+	e.Subject, e.Policy = r.Subject, r.Hold.Policy
+	return e.Adopting(want.Mount).Recorded(r, self.Journal), true
+}
+
+// Stopped reports whether the volume's writers are sealed, or are about to be.
+func Stopped(e Entry, self Self) bool { return e.Seal != Unsealed || self.Overdue && e.Promised() }
+
+// Stops reports whether the wanted mount must not be used on this node.
+func Stops(e Entry, want Want, self Self) bool {
+	// A publish from a staging path that is no longer staged would hand the pod the node's own disk.
+	unstaged := e.Reclaimed != "" && want.StagingPath == e.Reclaimed
+	return unstaged || Stopped(e, self) && gates(e.Policy, want.Mount)
+}
+
+func repeats(e Entry, want Want, present bool) bool {
+	m, known := e.Mount(want.Path)
+	switch {
+	case !known, m.ReadOnly && !want.ReadOnly, want.Path == e.Reclaimed:
+		return false
+	case m.State == Prepared:
+		// Nothing shows whether it outlived a reboot, unless something is published from it.
+		return e.mountedBesides(want.Path)
+	default:
+		return present
+	}
+}
+
+func (e Entry) mountedBesides(path string) bool {
+	for _, m := range e.Mounts {
+		if m.Path != path && m.State == Mounted {
+			return true
+		}
+	}
+	return false
+}
+
+// crowded refuses at once for a pod of this node: kubelet will not unmount that pod while this call is open.
+func crowded(e Entry, want Want) (Refuse, bool) {
+	if want.IsStaging() || !gates(e.Policy, want.Mount) {
+		return Refuse{}, false
+	}
+	for _, m := range e.Mounts {
+		switch {
+		case m.IsStaging() || m.Path == want.Path:
+		case want.Access == fencing.SingleWriter && m.State != Unmounted:
+			return Refuse{Reason: fencing.SecondTarget, Holder: m.Pod}, true
+		case e.Policy.Scope == lease.ScopePod && want.writes() && m.writes() && m.Pod.UID != want.Pod.UID:
+			return Refuse{Reason: fencing.Held, Holder: m.Pod}, true
+		}
+	}
+	return Refuse{}, false
+}
+
+// UnmountShutsDown reports whether the filesystem must be shut down before path is unmounted.
+// The last unmount writes even to a read-only filesystem, and a sealed volume may be another node's by now.
+func UnmountShutsDown(e Entry, path string, self Self) bool {
+	m, known := e.Mount(path)
+	return known && gates(e.Policy, m) && Stopped(e, self) && (e.Seal.ForGood() || !e.mountedBesides(path))
+}

@@ -1,0 +1,131 @@
+package rules
+
+import (
+	"fmt"
+	"regexp"
+	"time"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// Holder says who has a held volume, where, and since when.
+func Holder(r lease.Volume) string {
+	who := "node " + r.Hold.Node
+	if r.Hold.Writer.UID != "" {
+		who = fmt.Sprintf("pod %s on %s", r.Hold.Writer, who)
+	}
+	if r.Token == 0 {
+		return who // It was adopted, and is not recorded yet.
+	}
+	return fmt.Sprintf("%s (token %d, since %s)", who, r.Token, r.Hold.Since.Format(time.RFC3339))
+}
+
+// LocalHolder returns, for a message, the record that a pod of this node would have.
+func LocalHolder(e Entry, pod lease.Pod, self Self) lease.Volume {
+	hold := &lease.Hold{Node: self.Node, Journal: self.Journal, Policy: e.Policy, Writer: pod, Since: e.Since}
+	return lease.Volume{Subject: e.Subject, Token: e.Token, Hold: hold}
+}
+
+// Trouble returns the note that a volume's mounts call for beside its record, or no kind.
+func Trouble(e Entry, r lease.Volume, self Self) (lease.NoteKind, string) {
+	const remedy = "csi-fence stops neither: stop one of them."
+	switch writers := e.Writers(); {
+	case !e.NeedsHold() || e.Seal.ForGood():
+		return "", ""
+	case r.Hold != nil && !r.HeldBy(self.Journal):
+		here := "mounted"
+		if len(writers) > 0 {
+			here = "written by pod " + writers[0].String()
+		}
+		return lease.NoteTwoWriters, fmt.Sprintf("volume %s is %s on node %s, while it is held by %s. %s", e.Subject, here, self.Node, Holder(r), remedy)
+	case e.Policy.Scope == lease.ScopePod && len(writers) > 1:
+		return lease.NoteTwoWriters, fmt.Sprintf("volume %s is written by pods %s and %s on node %s. %s", e.Subject, writers[0], writers[1], self.Node, remedy)
+	default:
+		return "", ""
+	}
+}
+
+// Releasing says what a mount that is on its way out is waiting for, or nothing.
+func Releasing(m Mount) string {
+	switch m.State {
+	case Unmounting:
+		return "the driver has not finished unmounting it"
+	case Unmounted:
+		return "it is unmounted, and the pod still has processes"
+	default:
+		return ""
+	}
+}
+
+// HeldMessage tells a waiter who is in its way, and what to do about it.
+func HeldMessage(subject lease.Subject, r lease.Volume, waiter Pod, self Self) string {
+	return fmt.Sprintf("volume %s is held by %s. %s", subject, Holder(r), remedy(r, waiter, self))
+}
+
+func remedy(r lease.Volume, waiter Pod, self Self) string {
+	const starts = "This pod starts when that one stops."
+	switch deployment, rolling := rollout(waiter, r.Hold.Writer); {
+	case r.Hold.Node == self.Node && r.Hold.Journal != self.Journal:
+		return "That is another machine of this name, or this one before its state directory was lost. " +
+			"Once it has stopped writing, free the volume with csi-fence release --node-is-off."
+	case rolling:
+		return fmt.Sprintf("%s If Deployment %s uses RollingUpdate, it will wait forever: set strategy.type to Recreate.", starts, deployment)
+	case r.Hold.Writer.UID == "":
+		return "This pod starts when that node has unmounted it. If the node is lost, see csi-fence explain."
+	case r.Hold.Node == self.Node || r.Hold.Policy.Shared:
+		return starts + " If it only reads, set persistentVolumeClaim.readOnly to run it beside the writer."
+	default:
+		return starts + " If that node is lost, see csi-fence explain."
+	}
+}
+
+// A Deployment's pods are named DEPLOYMENT-HASH-SUFFIX, and its ReplicaSets DEPLOYMENT-HASH.
+var lastWord = regexp.MustCompile(`-[a-z0-9]+$`)
+
+// rollout reports whether the two pods come from different revisions of one Deployment.
+func rollout(waiter Pod, holder lease.Pod) (deployment string, rolling bool) {
+	deployment = lastWord.ReplaceAllString(waiter.OwnerName, "")
+	holderSet := lastWord.ReplaceAllString(holder.Name, "")
+	return deployment, waiter.OwnerKind == "ReplicaSet" && waiter.Namespace == holder.Namespace && holderSet != waiter.OwnerName &&
+		holderSet != deployment && lastWord.ReplaceAllString(holderSet, "") == deployment
+}
+
+// SealedMessage says why a volume cannot be used on this node, and what comes next.
+func SealedMessage(e Entry, node string) string {
+	switch {
+	case e.Seal == SealPromise || e.Seal == Unsealed && e.Reclaimed == "" && e.Promised():
+		return fmt.Sprintf("volume %s is sealed on node %s, which could not renew its promise. "+
+			"It resumes when the node reaches the store, unless it has moved by then.", e.Subject, node)
+	case e.Seal == SealAsked || e.Seal == Unsealed && e.Reclaimed == "":
+		return fmt.Sprintf("volume %s is being taken from node %s, which stops its writers first. "+
+			"csi-fence status shows who asked and why.", e.Subject, node)
+	case e.Seal == Unsealed:
+		return fmt.Sprintf("volume %s was unstaged on node %s while no pod wanted it, and kubelet has not noticed. "+
+			"Delete this pod, so that kubelet stages the volume again.", e.Subject, node)
+	default:
+		return fmt.Sprintf("volume %s was taken from node %s, and its mount there never becomes writable again. "+
+			"Delete the pods that use it on that node, so that kubelet unmounts it.", e.Subject, node)
+	}
+}
+
+// ReleasedMessage describes a record's last release.
+func ReleasedMessage(r lease.Volume) string {
+	release := r.LastRelease
+	who := "node " + release.Node
+	if release.Writer.UID != "" {
+		who = fmt.Sprintf("pod %s on %s", release.Writer, who)
+	}
+	message := fmt.Sprintf("volume %s was released from %s (token %d). Evidence: %s", r.Subject, who, release.Token, release.Evidence)
+	if release.Reason != "" {
+		message += fmt.Sprintf(", %q", release.Reason)
+	}
+	if release.By != "" {
+		message += fmt.Sprintf(", by %q", release.By)
+	}
+	return message + "."
+}
+
+// NoteKinds lists every kind of note, for metrics.
+var NoteKinds = []lease.NoteKind{
+	lease.NoteWaiting, lease.NoteReleasing, lease.NoteTwoWriters, lease.NoteUnrecorded, lease.NoteSealed, lease.NoteDamaged,
+}

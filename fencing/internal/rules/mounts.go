@@ -1,0 +1,82 @@
+package rules
+
+import "time"
+
+// PodState is what the node's cgroups show of a pod.
+type PodState int
+
+// The states of a pod.
+const (
+	// PodRunning has processes.
+	PodRunning PodState = iota
+	// PodEmpty has a cgroup and no processes.
+	PodEmpty
+	// PodGone has no cgroup.
+	PodGone
+	// PodUnseen is on a machine where no pod's cgroup can be seen at all.
+	PodUnseen
+)
+
+// Sighting is what the node shows of one mount now.
+type Sighting struct {
+	Present bool
+	// Pod is PodGone for a staging path.
+	Pod PodState
+}
+
+// Sighted returns the entry after a look at a mount that no call is working on. It drops what is provably gone.
+func (e Entry) Sighted(m Mount, seen Sighting, now time.Time) Entry {
+	switch {
+	case m.State != Mounted && m.State != Unmounted:
+		return e
+	case seen.Present:
+		return e.Moved(m.Path, Mounted, now)
+	case seen.Pod == PodRunning && gates(e.Policy, m):
+		// A container keeps its own copy of the mount.
+		return e.Moved(m.Path, Unmounted, now)
+	default:
+		return e.Without(m.Path)
+	}
+}
+
+// Doubtful reports whether the driver may still be at work on m, beyond the reach of a seal.
+func Doubtful(m Mount, present bool) bool {
+	return m.State == Unmounting || m.State == InDoubt && !present
+}
+
+// Reclaim is when the proxy may ask the driver, by itself, to undo a mount.
+type Reclaim int
+
+// The answers of MayReclaim.
+const (
+	// ReclaimNever leaves the mount to kubelet.
+	ReclaimNever Reclaim = iota
+	// ReclaimIfUnwanted needs word that no pod wants the mount, and a pause in which kubelet can come first.
+	ReclaimIfUnwanted
+	// ReclaimAfterPause needs the pause alone.
+	ReclaimAfterPause
+	// ReclaimNow ends a doubt that keeps a seal from being confirmed.
+	ReclaimNow
+)
+
+// MayReclaim decides whether a mount that kubelet may have forgotten can be undone.
+// Unmounting under a pod that kubelet might restart would send its writes to the node's own disk.
+func MayReclaim(e Entry, m Mount, seen Sighting) Reclaim {
+	sealed := e.Seal != Unsealed
+	switch {
+	case !gates(e.Policy, m) && m.State != InDoubt, m.State == Unmounted, seen.Pod == PodRunning:
+		return ReclaimNever
+	case m.IsStaging() && len(e.Mounts) > 1:
+		return ReclaimNever
+	case sealed && Doubtful(m, seen.Present):
+		return ReclaimNow
+	case m.IsStaging() && e.Seal.ForGood():
+		return ReclaimAfterPause
+	case seen.Present && seen.Pod == PodUnseen:
+		return ReclaimNever
+	case sealed && seen.Pod == PodEmpty:
+		return ReclaimNever // It is empty because of the seal, and kubelet is not done with it.
+	default:
+		return ReclaimIfUnwanted
+	}
+}

@@ -1,0 +1,100 @@
+package rules
+
+import (
+	"time"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// Instant is a reading of one machine's monotonic clock. On a node that is CLOCK_BOOTTIME.
+type Instant time.Duration
+
+// Add returns the instant d later.
+func (i Instant) Add(d time.Duration) Instant { return i + Instant(d) }
+
+// Sub returns the time since an earlier instant.
+func (i Instant) Sub(earlier Instant) time.Duration { return time.Duration(i - earlier) }
+
+// Standing is what a node has promised, as its journal keeps it.
+type Standing struct {
+	// Terms are nil while the store can have no promise of this node's.
+	Terms *lease.Promise `json:"terms,omitempty"`
+	// Deadline is when the auto volumes are sealed, on the clock of boot Boot.
+	Deadline Instant     `json:"deadline,omitempty"`
+	Boot     string      `json:"boot,omitempty"`
+	Epoch    lease.Epoch `json:"epoch"`
+	// Mode is the cluster's override as last seen, for a start while the store is away.
+	Mode lease.Mode `json:"mode,omitempty"`
+}
+
+// Overdue reports whether the node must keep its promise now.
+func (s Standing) Overdue(now Instant) bool { return s.Terms != nil && now >= s.Deadline }
+
+// OnBoot carries the standing over to this boot. A deadline on another boot's clock has passed.
+func (s Standing) OnBoot(boot string) Standing {
+	if s.Boot != boot {
+		s.Boot, s.Deadline = boot, 0
+	}
+	return s
+}
+
+// Sending is what to journal before a heartbeat leaves. One that is never acknowledged may still land,
+// so it can make a promise, and can neither extend nor withdraw one.
+func (s Standing) Sending(promise *lease.Promise, sent Instant) Standing {
+	if promise != nil && s.Terms == nil {
+		s.Terms, s.Deadline = promise, sent.Add(promise.SelfFenceAfter)
+	}
+	return s
+}
+
+// Acknowledged is the standing once the store has the heartbeat. Time counts from when it was sent,
+// because the controller may have begun to count at any moment after that.
+func (s Standing) Acknowledged(heartbeat lease.Node, sent Instant) Standing {
+	s.Terms, s.Deadline, s.Epoch = heartbeat.Promise, 0, heartbeat.Epoch
+	if s.Terms != nil {
+		s.Deadline = sent.Add(s.Terms.SelfFenceAfter)
+	}
+	return s
+}
+
+// NextEpoch is the epoch of a heartbeat that follows stored. A record that is gone may have been fenced.
+func (s Standing) NextEpoch(stored lease.Node) lease.Epoch {
+	epoch := max(s.Epoch, stored.Epoch)
+	if stored.Fenced || stored.Revision == "" {
+		epoch++
+	}
+	return epoch
+}
+
+// MayFeed reports whether the watchdog may be fed. Opening it feeds it too.
+func (s Standing) MayFeed(now Instant, sealsConfirmed bool) bool {
+	return !s.Overdue(now) || sealsConfirmed
+}
+
+// Ability is what a node knows of itself when it considers a promise.
+type Ability struct {
+	Watchdog, CanSeal, JournalSound, Observing, Stopping bool
+}
+
+// ObstacleToPromise returns why the node must not promise, or "".
+func ObstacleToPromise(node Ability, driver string, cluster lease.Cluster) lease.Obstacle {
+	finding, examined := cluster.Failover[driver]
+	switch {
+	case node.Stopping:
+		return lease.ObstacleStopping
+	case !node.Watchdog:
+		return lease.ObstacleNoWatchdog
+	case !node.CanSeal:
+		return lease.ObstacleNoCgroupKill
+	case !node.JournalSound:
+		return lease.ObstacleJournal
+	case node.Observing:
+		return lease.ObstacleUnwrapped
+	case cluster.Maintenance != nil:
+		return lease.ObstacleMaintenance
+	case !examined:
+		return lease.ObstacleNoController
+	default:
+		return finding
+	}
+}

@@ -1,0 +1,157 @@
+package rules
+
+import "github.com/csi-fence/csi-fence/lease"
+
+// Step is what a node does next to bring a volume's record and its own mounts into line.
+type Step interface{ step() }
+
+type (
+	// Agreed means that the record says what the journal says.
+	Agreed struct{}
+	// Write puts Next in the store. With Resume, the seal is lifted afterwards.
+	Write struct {
+		Next   lease.Volume
+		Resume bool
+	}
+	// Raise seals the volume.
+	Raise struct{ Seal Seal }
+	// Contested means that mounts here need a hold that another node has. They are reported, and left running.
+	Contested struct{}
+	// Stay means that nothing can be done until a seal is confirmed, a heartbeat acknowledged or a mount removed.
+	Stay struct{}
+)
+
+func (Agreed) step()    {}
+func (Write) step()     {}
+func (Raise) step()     {}
+func (Contested) step() {}
+func (Stay) step()      {}
+
+var unmounted = lease.Grounds{Evidence: lease.EvidenceUnmounted}
+
+// Settle decides the next step for a volume. confirmed is whether its seal, if it has one, is confirmed.
+func Settle(e Entry, r lease.Volume, confirmed bool, self Self) Step {
+	mine := r.HeldBy(self.Journal)
+	switch {
+	case len(e.Mounts) > 0 && e.Policy.Scope == "":
+		return Stay{} // Nobody knows yet whether these mounts need the hold.
+	case !e.NeedsHold() && mine:
+		return Write{Next: releasedUnmounted(r, self)}
+	case !e.NeedsHold():
+		return Agreed{}
+	case lost(e, r, self) && e.Seal == SealLost:
+		return Stay{}
+	case lost(e, r, self) && (!self.Observing || e.Seal != Unsealed):
+		return Raise{Seal: SealLost}
+	case e.Seal == SealAsked || e.Seal.ForGood():
+		if !mine || !confirmed {
+			return Stay{}
+		}
+		return Write{Next: r.Released(sealGrounds(r), self.Now)}
+	case askedToSeal(e, r, self):
+		return Raise{Seal: SealAsked}
+	case r.Hold != nil && !mine:
+		return Contested{}
+	case !self.mayTake(e.Policy, self.Epoch):
+		return Stay{}
+	}
+	next := recordOf(e, r, self)
+	if e.Seal == Unsealed && mine && e.Token == r.Token && sameHold(r, next) {
+		return Agreed{}
+	}
+	return Write{Next: next, Resume: e.Seal == SealPromise}
+}
+
+// Claims reports whether the write would give the node a hold that its journal does not show yet.
+func (w Write) Claims(e Entry) bool { return w.Next.Hold != nil && !e.Holds() }
+
+// Written returns the entry once the store has acknowledged w. It lifts a promise's seal only if epoch and deadline still hold.
+func (w Write) Written(e Entry, self Self) Entry {
+	if w.Next.Hold == nil && e.Seal != Unsealed {
+		return e.Sealed(SealLost)
+	}
+	if w.Resume && e.Seal == SealPromise && self.mayTake(w.Next.Hold.Policy, w.Next.Hold.Epoch) {
+		e.Seal = Unsealed
+	}
+	return e.Recorded(w.Next, self.Journal)
+}
+
+// Yielding returns the entry of a contested volume. Only a holder whose record was restored away keeps its token.
+func Yielding(e Entry, r lease.Volume) Entry {
+	if e.Seal != Unsealed || r.Token < e.Token {
+		return e
+	}
+	return e.Recorded(r, "")
+}
+
+// lost needs a record that has seen this node's token and moved on. One that is missing or older was restored.
+func lost(e Entry, r lease.Volume, self Self) bool {
+	if !e.Holds() || r.HeldBy(self.Journal) {
+		return false
+	}
+	if e.Token == 0 {
+		// The claim may have landed and been released since, but only once the promise's deadline had passed.
+		return e.Seal != Unsealed
+	}
+	return r.Token >= e.Token
+}
+
+func askedToSeal(e Entry, r lease.Volume, self Self) bool {
+	if !r.HeldBy(self.Journal) || r.Hold.Seal == nil || self.Observing || !e.NeedsHold() {
+		return false
+	}
+	// The controller asks because of one pod. If kubelet has stopped that pod after all, the request has lapsed.
+	writer := r.Hold.Writer
+	return r.Hold.Seal.Evidence != lease.EvidenceSealed || writer.UID == "" || hasPod(e.Writers(), writer)
+}
+
+func sealGrounds(r lease.Volume) lease.Grounds {
+	if r.Hold.Seal != nil {
+		return *r.Hold.Seal
+	}
+	return lease.Grounds{Evidence: lease.EvidenceSealed, Reason: "its node sealed it for good"}
+}
+
+func releasedUnmounted(r lease.Volume, self Self) lease.Volume {
+	next := r.Released(unmounted, self.Now)
+	if last := r.LastRelease; last != nil && last.Token == r.Token {
+		next.LastRelease = last // The writer's release ended this token already, and it names the pod.
+	}
+	return next
+}
+
+// recordOf returns the record that says what e says, as the successor of r.
+func recordOf(e Entry, r lease.Volume, self Self) lease.Volume {
+	hold := lease.Hold{Node: self.Node, Journal: self.Journal, Epoch: self.Epoch, Since: self.Now.UTC(), Policy: e.Policy}
+	continues := true
+	switch {
+	case r.Token < e.Token: // The store was restored. The token that the writer knows stays good.
+		r.Token, hold.Writer, hold.Since = e.Token, e.Writer, e.Since
+	case r.HeldBy(self.Journal):
+		hold.Writer, hold.Since = r.Hold.Writer, r.Hold.Since
+	default:
+		continues = false
+	}
+	sequence := r.Sequence + 1
+	r.Subject, r.Hold = e.Subject, &hold
+
+	writers := e.Writers()
+	if hold.Writer.UID != "" && !hasPod(writers, hold.Writer) {
+		r = r.Released(unmounted, self.Now)
+		r.Hold, hold.Writer = &hold, lease.Pod{}
+	}
+	if hold.Writer.UID == "" && len(writers) > 0 && e.Policy.Scope == lease.ScopePod {
+		hold.Writer, continues = writers[0], false
+	}
+	if !continues {
+		r.Token, hold.Since = r.Token.Next(self.Now), self.Now.UTC()
+	}
+	r.Sequence = sequence
+	return r
+}
+
+func sameHold(r, next lease.Volume) bool {
+	// The epoch matters only where the controller reads it.
+	sameEpoch := r.Hold.Epoch == next.Hold.Epoch || r.Hold.Policy.Failover != lease.FailoverAuto
+	return sameEpoch && r.Token == next.Token && r.Hold.Writer == next.Hold.Writer && r.Hold.Policy == next.Hold.Policy && r.Hold.Seal == nil
+}

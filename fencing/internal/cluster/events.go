@@ -1,0 +1,83 @@
+package cluster
+
+import (
+	"context"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/kubernetes/scheme"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/tools/record"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// EventReason is the reason of an Event.
+type EventReason string
+
+// The reasons. All but EventReleased and EventResumed are warnings.
+const (
+	EventRefused     EventReason = "FenceRefused"
+	EventWouldRefuse EventReason = "FenceWouldRefuse"
+	EventTwoWriters  EventReason = "FenceTwoWriters"
+	EventUnrecorded  EventReason = "FenceUnrecorded"
+	EventSealed      EventReason = "FenceSealed"
+	EventResumed     EventReason = "FenceResumed"
+	EventReleased    EventReason = "FenceReleased"
+	EventMoved       EventReason = "FenceMoved"
+	EventCannotMove  EventReason = "FenceCannotMove"
+	EventDeadlock    EventReason = "FenceDeadlock"
+)
+
+// Event is news about a volume, for its claim and for some pods.
+type Event struct {
+	Reason  EventReason
+	Message string
+	// Volume has no claim in an Event that is for the pods alone.
+	Volume lease.Subject
+	Pods   []lease.Pod
+}
+
+// Type returns corev1.EventTypeNormal or corev1.EventTypeWarning.
+func (e Event) Type() string {
+	if e.Reason == EventReleased || e.Reason == EventResumed {
+		return corev1.EventTypeNormal
+	}
+	return corev1.EventTypeWarning
+}
+
+// Objects returns those of the claim and the pods whose names are known.
+func (e Event) Objects() []*corev1.ObjectReference {
+	var objects []*corev1.ObjectReference
+	add := func(kind string, ref lease.Ref, uid string) {
+		if ref.Name != "" {
+			objects = append(objects, &corev1.ObjectReference{APIVersion: "v1", Kind: kind, Namespace: ref.Namespace, Name: ref.Name, UID: types.UID(uid)})
+		}
+	}
+	add("PersistentVolumeClaim", e.Volume.Claim, e.Volume.ClaimUID)
+	for _, pod := range e.Pods {
+		add("Pod", pod.Ref, string(pod.UID))
+	}
+	return objects
+}
+
+// Events sends Events in the background. Nothing waits for one.
+type Events struct{ recorder record.EventRecorder }
+
+// NewEvents sends until ctx ends. host is the node, or empty for the controller.
+func NewEvents(ctx context.Context, client kubernetes.Interface, host string) Events {
+	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
+		// By default the limit is per object, and a run of refusals would crowd out a seal.
+		SpamKeyFunc: func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.InvolvedObject.Name + e.Reason },
+	}))
+	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: client.CoreV1().Events("")})
+	return Events{broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "csi-fence", Host: host})}
+}
+
+// Announce sends an Event to each of its objects.
+func (e Events) Announce(event Event) {
+	for _, object := range event.Objects() {
+		e.recorder.Event(object, event.Type(), string(event.Reason), event.Message)
+	}
+}

@@ -1,0 +1,129 @@
+package host
+
+import (
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"iter"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+const volumeDataFile = "vol_data.json"
+
+// volumeData is what kubelet writes before a mount. It shows an attempt, not a mount.
+type volumeData struct {
+	Driver    string `json:"driverName"`
+	VolumeID  string `json:"volumeHandle"`
+	Lifecycle string `json:"volumeLifecycleMode"`
+}
+
+func (d volumeData) inline() bool { return d.Lifecycle == "Ephemeral" }
+
+func readVolumeData(dir string) (data volumeData, err error) {
+	raw, err := os.ReadFile(filepath.Join(dir, volumeDataFile))
+	if err == nil {
+		err = json.Unmarshal(raw, &data)
+	}
+	return data, err
+}
+
+// Inline reports whether a target belongs to a volume that lives and dies with its pod.
+// The request's volume context says so too, but whoever writes a PV can forge that.
+func (m *Machine) Inline(target string) bool {
+	data, err := readVolumeData(filepath.Dir(target))
+	return err == nil && data.inline()
+}
+
+// Found is a mount that kubelet made.
+type Found struct {
+	VolumeID string
+	Path     string
+	Parsed   Path
+	// Present is false for a staging path that shows no mount, while something is published from it.
+	Present  bool
+	ReadOnly bool
+}
+
+// Scan returns a driver's mounts in kubelet's directory, less the paths that are known already.
+// What it could not read is in the error, and the rest is returned with it.
+func (m *Machine) Scan(driver string, known func(path string) bool) ([]Found, error) {
+	var found, bare []Found
+	var problems []error
+	for path, dataDir := range m.candidates() {
+		parsed, err := parseEither(path)
+		if err != nil || known(path) {
+			continue
+		}
+		data, dataErr := readVolumeData(dataDir)
+		if errors.Is(dataErr, fs.ErrNotExist) || dataErr == nil && (data.Driver != driver || data.inline()) {
+			continue
+		}
+		present, err := m.Mounted(path)
+		mount := Found{VolumeID: data.VolumeID, Path: path, Parsed: parsed, Present: present}
+		switch {
+		case err != nil:
+			problems = append(problems, err)
+		case present && dataErr != nil:
+			problems = append(problems, &fs.PathError{Op: "read " + volumeDataFile + " of", Path: path, Err: dataErr})
+		case present:
+			mount.ReadOnly = parsed.Pod != "" && m.readOnly(path)
+			found = append(found, mount)
+		case parsed.Pod == "":
+			bare = append(bare, mount)
+		}
+	}
+	for _, staging := range bare {
+		if slices.ContainsFunc(found, func(f Found) bool { return f.VolumeID == staging.VolumeID }) {
+			found = append(found, staging)
+		}
+	}
+	return found, errors.Join(problems...)
+}
+
+// candidates yields each path that kubelet may have mounted, with the directory of its volumeDataFile.
+func (m *Machine) candidates() iter.Seq2[string, string] {
+	root := os.DirFS(m.config.KubeletDir)
+	in := func(pattern string) []string {
+		matches, _ := fs.Glob(root, pattern) // The patterns are constants, and Glob has no other errors.
+		for i, match := range matches {
+			matches[i] = filepath.Join(m.config.KubeletDir, match)
+		}
+		return matches
+	}
+	const plugins = "plugins/kubernetes.io/csi"
+	blockData := func(pv string) string {
+		return filepath.Join(m.config.KubeletDir, plugins, "volumeDevices", filepath.Base(pv), "data")
+	}
+	return func(yield func(path, dataDir string) bool) {
+		layouts := []struct {
+			pattern string
+			paths   func(match string) (path, dataDir string)
+		}{
+			{"pods/*/volumes/kubernetes.io~csi/*", func(dir string) (string, string) { return dir + "/mount", dir }},
+			{plugins + "/*/*", func(dir string) (string, string) { return dir + "/globalmount", dir }},
+			{plugins + "/volumeDevices/publish/*/*", func(path string) (string, string) { return path, blockData(filepath.Dir(path)) }},
+			{plugins + "/volumeDevices/staging/*", func(path string) (string, string) { return path, blockData(path) }},
+		}
+		for _, layout := range layouts {
+			for _, match := range in(layout.pattern) {
+				if !yield(layout.paths(match)) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (m *Machine) readOnly(path string) bool {
+	mounts, err := m.mountsAt(path)
+	return err == nil && len(mounts) > 0 && slices.Contains(strings.Split(mounts[0].Options, ","), "ro")
+}
+
+// Forgotten reports whether kubelet has removed what it keeps beside a path, and so will not ask to undo it.
+func (m *Machine) Forgotten(path string) bool {
+	_, err := os.Lstat(filepath.Dir(path))
+	return errors.Is(err, fs.ErrNotExist)
+}

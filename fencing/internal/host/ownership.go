@@ -1,0 +1,84 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+)
+
+// ErrUnsealable means that the volume's filesystem would write when it is unmounted, and that a seal must not or cannot stop it.
+var ErrUnsealable = errors.New("its filesystem cannot be sealed")
+
+// device identifies a mounted filesystem.
+type device struct{ major, minor int }
+
+func deviceOf(mount *mountinfo.Info) device { return device{mount.Major, mount.Minor} }
+
+// diskless filesystems have nothing to write at their unmount once they are flushed.
+var diskless = []string{"nfs", "nfs4", "cifs", "smb3", "ceph", "lustre", "beegfs", "virtiofs", "9p", "fuse", "tmpfs", "devtmpfs"}
+
+func isDiskless(mount *mountinfo.Info) bool {
+	family, _, _ := strings.Cut(mount.FSType, ".")
+	return slices.Contains(diskless, family)
+}
+
+// ownFilesystem is the guard before anything that acts on a whole filesystem.
+// It returns a mount of the volume's own ext4 or XFS, or nil for a volume that only needs a flush.
+// ours is this process's mount table and nodes the node's. In any doubt the answer is ErrUnsealable.
+func ownFilesystem(paths []string, ours, nodes []*mountinfo.Info) (*mountinfo.Info, error) {
+	belongs := belongsTo(paths)
+	var onDisk []*mountinfo.Info
+	for _, mount := range ours {
+		if belongs(mount.Mountpoint, false) && !isDiskless(mount) {
+			onDisk = append(onDisk, mount)
+		}
+	}
+	if len(onDisk) == 0 {
+		return nil, nil
+	}
+	first := onDisk[0]
+	whole := 0
+	for _, mount := range onDisk {
+		if deviceOf(mount) != deviceOf(first) {
+			return nil, fmt.Errorf("%w: it is mounted from more than one disk", ErrUnsealable)
+		}
+		if mount.Root == "/" {
+			whole++
+		}
+	}
+	stranger := slices.IndexFunc(slices.Concat(ours, nodes), func(mount *mountinfo.Info) bool {
+		return deviceOf(mount) == deviceOf(first) && !belongs(mount.Mountpoint, true)
+	})
+	switch {
+	case whole == 0 && stranger >= 0:
+		return nil, nil // A directory on a disk that the node keeps mounted.
+	case whole < len(onDisk):
+		return nil, fmt.Errorf("%w: the volume is a directory of it, and it may hold others", ErrUnsealable)
+	case stranger >= 0:
+		return nil, fmt.Errorf("%w: it is also mounted at %q", ErrUnsealable, slices.Concat(ours, nodes)[stranger].Mountpoint)
+	case first.FSType != "ext4" && first.FSType != "xfs":
+		return nil, fmt.Errorf("%w: it is %s, not ext4 or XFS", ErrUnsealable, first.FSType)
+	case !slices.ContainsFunc(nodes, func(mount *mountinfo.Info) bool { return deviceOf(mount) == deviceOf(first) }):
+		return nil, fmt.Errorf("%w: the node's mount table does not show it, so --host-proc is not the node's", ErrUnsealable)
+	}
+	return first, nil
+}
+
+// belongsTo tells whether a mount point is one of paths, below one, or, if asked, a subPath of one.
+// It ignores kubelet's root, which a node may have mounted in more than one place.
+func belongsTo(paths []string) func(mountpoint string, subPaths bool) bool {
+	var own, subs []string
+	for _, path := range paths {
+		if parsed, err := parseEither(path); err == nil {
+			own = append(own, strings.TrimPrefix(path, parsed.Root)+"/")
+			subs = append(subs, "/pods/"+string(parsed.Pod)+"/volume-subpaths/"+parsed.PV+"/")
+		}
+	}
+	return func(mountpoint string, subPaths bool) bool {
+		within := func(tail string) bool { return strings.Contains(mountpoint+"/", tail) }
+		return slices.ContainsFunc(own, within) || subPaths && slices.ContainsFunc(subs, within)
+	}
+}

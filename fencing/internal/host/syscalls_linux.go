@@ -1,0 +1,120 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+)
+
+const (
+	// FS_IOC_SHUTDOWN and FS_SHUTDOWN_FLAGS_NOLOGFLUSH, which ext4 and XFS share.
+	ioctlShutDown   = 0x8004587d
+	shutDownNoFlush = 2
+)
+
+// Now reads CLOCK_BOOTTIME, which a restart of the proxy does not reset and a suspend does not stop.
+func (m *Machine) Now() rules.Instant {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // It fails only for an unknown clock.
+	return rules.Instant(now.Nano())
+}
+
+// Boot identifies the clock that Now reads.
+func (m *Machine) Boot() (string, error) {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id)), err
+}
+
+// mountChanges spares a node with hundreds of mounts from parsing them all for each question.
+type mountChanges struct {
+	fd int32 // Not an os.File: Go's poller would consume the event.
+}
+
+// any reports whether the mount table may have changed since the last call.
+func (c *mountChanges) any() bool {
+	if c.fd <= 0 {
+		fd, _ := unix.Open("/proc/self/mountinfo", unix.O_RDONLY|unix.O_CLOEXEC, 0) // Without it, every answer is yes.
+		c.fd = int32(fd)
+		return true
+	}
+	events, err := unix.Poll([]unix.PollFd{{Fd: c.fd, Events: unix.POLLPRI}}, 0)
+	return events > 0 || err != nil
+}
+
+func readMounts(path string) ([]*mountinfo.Info, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return mountinfo.GetMountsFromReader(file, nil)
+}
+
+func flush(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil {
+		return err
+	} else if !info.IsDir() {
+		return file.Sync()
+	}
+	return unix.Syncfs(int(file.Fd()))
+}
+
+// onFilesystem runs act on the very filesystem that the guard approved.
+// Had it been unmounted since, its mount point would now be a directory of the node's own disk.
+func onFilesystem(mount *mountinfo.Info, act func(fd int) error) error {
+	fd, err := unix.Open(mount.Mountpoint, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		return err
+	}
+	if (device{int(unix.Major(stat.Dev)), int(unix.Minor(stat.Dev))}) != deviceOf(mount) {
+		return errors.New("another filesystem is there now")
+	}
+	return act(fd)
+}
+
+func setReadOnly(mount *mountinfo.Info, readOnly bool) error {
+	flag := "rw"
+	if readOnly {
+		flag = "ro"
+	}
+	err := onFilesystem(mount, func(fd int) error {
+		superblock, err := unix.Fspick(fd, "", unix.FSPICK_EMPTY_PATH|unix.FSPICK_CLOEXEC)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(superblock)
+		if err := unix.FsconfigSetFlag(superblock, flag); err != nil {
+			return err
+		}
+		return unix.FsconfigReconfigure(superblock)
+	})
+	if err != nil {
+		return fmt.Errorf("remount %q %s: %w", mount.Mountpoint, flag, err)
+	}
+	return nil
+}
+
+func shutDown(mount *mountinfo.Info) error {
+	err := onFilesystem(mount, func(fd int) error { return unix.IoctlSetPointerInt(fd, ioctlShutDown, shutDownNoFlush) })
+	// A mounted filesystem's root is in memory, so EIO for it means that it is shut down already.
+	if err != nil && !errors.Is(err, unix.EIO) {
+		return fmt.Errorf("shut down %q: %w", mount.Mountpoint, err)
+	}
+	return nil
+}

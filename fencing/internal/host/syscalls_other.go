@@ -1,0 +1,34 @@
+//go:build !linux
+
+package host
+
+import (
+	"errors"
+	"os"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+)
+
+// Elsewhere than on Linux the gate works, which is enough for the demo. Nothing can be sealed or promised.
+
+var started = time.Now()
+
+// Now reads this process's monotonic clock.
+func (m *Machine) Now() rules.Instant { return rules.Instant(time.Since(started)) }
+
+// Boot identifies the clock that Now reads.
+func (m *Machine) Boot() (string, error) { return started.String(), nil }
+
+type mountChanges struct{}
+
+func (*mountChanges) any() bool { return true }
+
+func readMounts(string) ([]*mountinfo.Info, error) { return nil, errors.ErrUnsupported }
+func flush(string) error                           { return errors.ErrUnsupported }
+func setReadOnly(*mountinfo.Info, bool) error      { return errors.ErrUnsupported }
+func shutDown(*mountinfo.Info) error               { return errors.ErrUnsupported }
+func armWatchdog(*os.File, time.Duration) error    { return errNoWatchdog }
+func cannotDisarm(string) bool                     { return false }

@@ -1,0 +1,86 @@
+package journal
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// format is the version of the files that this build writes.
+const format = 1
+
+type content interface {
+	lease.NodeKey | rules.Standing | rules.Entry
+}
+
+type envelope struct {
+	Format   int             `json:"format"`
+	Checksum uint32          `json:"crc32"`
+	Content  json.RawMessage `json:"content"`
+}
+
+func encode[C content](value C) ([]byte, error) {
+	raw, err := json.Marshal(value)
+	if err != nil {
+		return nil, err
+	}
+	data, err := json.Marshal(envelope{Format: format, Checksum: crc32.ChecksumIEEE(raw), Content: raw})
+	return append(data, '\n'), err
+}
+
+func decode[C content](data []byte) (value C, err error) {
+	var file envelope
+	switch err := json.Unmarshal(data, &file); {
+	case file.Format > format:
+		return value, fmt.Errorf("format %d: %w", file.Format, lease.ErrNewerFormat)
+	case err != nil:
+		return value, err
+	case file.Format < 1 || file.Checksum != crc32.ChecksumIEEE(file.Content):
+		return value, errors.New("its checksum does not match")
+	}
+	err = json.Unmarshal(file.Content, &value)
+	return value, err
+}
+
+func read[C content](path string) (value C, err error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return value, err
+	}
+	decoded, err := decode[C](data)
+	if err != nil {
+		return value, fmt.Errorf("journal file %s cannot be read: %w", path, err)
+	}
+	return decoded, nil
+}
+
+func write[C content](path string, value C) error {
+	data, err := encode(value)
+	if err == nil {
+		err = renameio.WriteFile(path, data, 0o600, renameio.WithTempDir(filepath.Dir(path)))
+	}
+	if err == nil {
+		err = syncDir(filepath.Dir(path))
+	}
+	if err != nil {
+		return fmt.Errorf("write the journal: %w", err)
+	}
+	return nil
+}
+
+func syncDir(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return dir.Sync()
+}

@@ -1,0 +1,116 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/host"
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// feedsPerTimeout keeps nearly all of the watchdog's timeout for a seal, or for a restart after a crash.
+const feedsPerTimeout = 8
+
+// dog is the watchdog. It is open exactly while the store may have a promise of this node's.
+type dog struct {
+	mu     sync.Mutex
+	device host.Watchdog
+}
+
+// guard keeps the promise. It shares no lock with anything that waits for the store or the driver.
+func (a *Agent) guard(ctx context.Context) {
+	complain := a.complainer("cannot feed the watchdog")
+	for {
+		if err := a.guardOnce(); err != nil {
+			complain(err)
+		}
+		standing := a.heart.standing.Load()
+		// A promise that is made during this pause has a second to run at least.
+		wait := retryPause
+		if standing.Terms != nil {
+			wait = min(wait, standing.Terms.WatchdogTimeout/feedsPerTimeout)
+			if left := standing.Deadline.Sub(a.machine.Now()); left > 0 {
+				wait = min(wait, left)
+			}
+		}
+		if !pause(ctx, wait) {
+			return
+		}
+	}
+}
+
+// guardOnce seals if the deadline has passed, and then opens, feeds, starves or disarms the watchdog.
+func (a *Agent) guardOnce() (err error) {
+	a.dog.mu.Lock()
+	defer a.dog.mu.Unlock()
+	confirmed := a.sealIfOverdue()
+	switch standing := a.heart.standing.Load(); {
+	case standing.Terms == nil:
+		return a.dog.disarm()
+	case !standing.MayFeed(a.machine.Now(), confirmed):
+		return nil
+	case a.dog.device == nil:
+		a.dog.device, err = a.machine.OpenWatchdog(standing.Terms.WatchdogTimeout)
+		return err
+	default:
+		return a.dog.device.Feed()
+	}
+}
+
+// sealIfOverdue reports whether the deadline has passed and every volume that the promise covers is confirmed sealed.
+func (a *Agent) sealIfOverdue() (confirmed bool) {
+	if !a.self().Overdue {
+		return false
+	}
+	confirmed = true
+	a.eachVolume(func(v *volume) {
+		v.mu.Lock()
+		defer v.mu.Unlock()
+		if v.entry.Promised() && a.self().Overdue {
+			// After a reboot the mounts are gone, and the pods that come up are not the ones to stop.
+			a.refresh(v, "")
+			if v.entry.Promised() {
+				a.note(v, v.entry.Sealed(rules.SealPromise))
+			}
+		}
+		// A damaged entry may be that of an auto volume.
+		confirmed = confirmed && v.damage == nil && (!v.entry.Promised() || v.seal.confirmed)
+	})
+	return confirmed
+}
+
+func (d *dog) armed() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.device != nil
+}
+
+// disarm needs mu.
+func (d *dog) disarm() error {
+	device := d.device
+	if d.device = nil; device == nil {
+		return nil
+	}
+	return device.Disarm()
+}
+
+// recallStanding reads what an earlier run promised.
+func (a *Agent) recallStanding() error {
+	boot, err := a.machine.Boot()
+	if err != nil {
+		return err
+	}
+	standing, err := a.journal.Standing()
+	if errors.Is(err, lease.ErrNewerFormat) {
+		return err
+	} else if err != nil {
+		a.log.Error("the promise's file is damaged, so its deadline counts as passed", "error", err)
+		standing = rules.Standing{Terms: &a.config.Promise}
+	}
+	a.heart.saved = standing
+	a.heart.standing.Store(new(standing.OnBoot(boot)))
+	a.settings.Store(&lease.Cluster{Mode: standing.Mode})
+	return nil
+}

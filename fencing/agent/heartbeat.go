@@ -1,0 +1,229 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"reflect"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+const (
+	// beatsPerPromise lets several heartbeats go missing before a healthy writer is stopped.
+	beatsPerPromise = 5
+	// beatGap bounds how often news can hasten a heartbeat.
+	beatGap = 200 * time.Millisecond
+)
+
+// heart is the state of the heartbeat. Only the heartbeat's goroutine changes it.
+type heart struct {
+	wake chan struct{}
+	// heard is closed by the first acknowledgement.
+	heard    chan struct{}
+	standing atomic.Pointer[rules.Standing]
+	// acknowledged is the rules.Instant at which the last acknowledged heartbeat was sent.
+	acknowledged atomic.Int64
+
+	saved rules.Standing
+	// failedToPromise is what kept the last heartbeat from making the promise that it was meant to.
+	failedToPromise lease.Obstacle
+	// stored is the node's record, while current.
+	stored  lease.Node
+	current bool
+}
+
+// heartbeat beats until ctx ends, and after that until the promise is withdrawn or kept.
+func (a *Agent) heartbeat(ctx context.Context) {
+	complain := a.complainer("heartbeat failed")
+	for due := true; ; {
+		stopping := ctx.Err() != nil
+		var err error
+		if report := a.report(stopping); due || stopping || a.isNews(report) {
+			if err = a.beat(report); err != nil {
+				complain(err)
+			}
+		}
+		if stopping && a.mayLeave() {
+			return
+		}
+		if err != nil || stopping {
+			pause(a.life, min(retryPause, a.beatInterval()))
+			due = true
+			continue
+		}
+		next := rules.Instant(a.heart.acknowledged.Load()).Add(a.beatInterval())
+		if pause(ctx, min(beatGap, next.Sub(a.machine.Now()))) {
+			pauseUntil(ctx, next.Sub(a.machine.Now()), a.heart.wake)
+		}
+		due = a.machine.Now() >= next
+	}
+}
+
+func (a *Agent) beatInterval() time.Duration {
+	if terms := a.heart.standing.Load().Terms; terms != nil {
+		return min(a.config.HeartbeatInterval, terms.SelfFenceAfter/beatsPerPromise)
+	}
+	return a.config.HeartbeatInterval
+}
+
+// mayLeave disarms the watchdog if there is no promise left, or if it has been kept.
+func (a *Agent) mayLeave() bool {
+	if a.heart.standing.Load().Terms != nil && !a.sealIfOverdue() {
+		return false
+	}
+	a.endTasks()
+	a.dog.mu.Lock()
+	defer a.dog.mu.Unlock()
+	if err := a.dog.disarm(); err != nil {
+		a.log.Error("cannot disarm the watchdog", "error", err)
+	}
+	return true
+}
+
+// isNews reports whether the store should hear of report before the next heartbeat is due.
+func (a *Agent) isNews(report lease.Node) bool {
+	last := a.heart.stored
+	report.Revision, report.Epoch, report.Beat, report.RenewedAt = last.Revision, last.Epoch, last.Beat, last.RenewedAt
+	if report.Promise != nil && last.Promise == nil && last.NoPromise != "" && last.NoPromise == a.heart.failedToPromise {
+		report.Promise, report.NoPromise = nil, last.NoPromise // Trying again can wait.
+	}
+	return !reflect.DeepEqual(report, last)
+}
+
+// beat sends one heartbeat. A conflict means that the controller or an operator has written, and is worth a second try.
+func (a *Agent) beat(report lease.Node) error {
+	timeout := storeTimeout
+	if terms := a.heart.standing.Load().Terms; terms != nil {
+		timeout = min(timeout, terms.SelfFenceAfter/3)
+	}
+	ctx, cancel := context.WithTimeout(a.life, timeout)
+	defer cancel()
+	err := a.send(ctx, report)
+	if errors.Is(err, lease.ErrConflict) {
+		err = a.send(ctx, report)
+	}
+	if err != nil && ctx.Err() != nil {
+		// A client can take most of a minute to notice a dead connection by itself.
+		a.store.Redial()
+	}
+	return err
+}
+
+func (a *Agent) send(ctx context.Context, next lease.Node) error {
+	h := &a.heart
+	if !h.current {
+		if err := a.readOwnRecord(ctx); err != nil {
+			return err
+		}
+		next = a.report(next.Stopped)
+	}
+	next.Revision, next.Beat, next.RenewedAt = h.stored.Revision, h.stored.Beat+1, a.wallClock().UTC()
+	next.Epoch = h.standing.Load().NextEpoch(h.stored)
+
+	sent := a.machine.Now()
+	if h.failedToPromise = a.prepare(next.Promise, sent); h.failedToPromise != "" {
+		next.Promise, next.NoPromise = nil, h.failedToPromise
+	}
+	next, err := lease.Put(ctx, a.store, next)
+	if h.current = err == nil; err != nil {
+		return err
+	}
+	h.stored = next
+	a.acknowledged(next, sent)
+	return nil
+}
+
+func (a *Agent) readOwnRecord(ctx context.Context) error {
+	stored, err := lease.Get[lease.Node](ctx, a.store, a.key.Name())
+	if err != nil {
+		return err
+	}
+	if stored.Beat < a.heart.stored.Beat {
+		// The store went back in time, so its watches may be waiting for revisions that never come.
+		defer a.eachVolume(a.doubtRecord)
+		a.store.Redial()
+	}
+	a.heart.stored = stored
+	for _, name := range stored.Lost {
+		v := a.use(name)
+		v.locked(func() { v.record.suspect, v.record.current = true, false })
+		a.wakeTender(v)
+		a.done(v)
+	}
+	return nil
+}
+
+// prepare journals a promise's deadline and arms the watchdog, before the store can hear of it.
+func (a *Agent) prepare(promise *lease.Promise, sent rules.Instant) lease.Obstacle {
+	if promise == nil {
+		return ""
+	}
+	before := *a.heart.standing.Load()
+	sending := before.Sending(promise, sent)
+	if err := a.saveStanding(sending); err != nil {
+		return lease.ObstacleJournal
+	}
+	a.heart.standing.Store(&sending)
+	err := a.guardOnce()
+	if err == nil && a.dog.armed() {
+		return ""
+	}
+	a.heart.standing.Store(&before)
+	if errors.Is(err, syscall.EBUSY) {
+		return lease.ObstacleWatchdogBusy
+	}
+	if a.heart.failedToPromise == "" {
+		a.log.Error("cannot arm the watchdog", "error", err)
+	}
+	return lease.ObstacleNoWatchdog
+}
+
+func (a *Agent) acknowledged(heartbeat lease.Node, sent rules.Instant) {
+	h := &a.heart
+	// An acknowledgement that comes late does not undo the deadline that it missed.
+	a.sealIfOverdue()
+	before := h.standing.Load()
+	standing := before.Acknowledged(heartbeat, sent)
+	standing.Mode = a.settings.Load().ModeFor(a.key.Driver)
+	wasOverdue := before.Overdue(a.machine.Now())
+	h.standing.Store(&standing)
+	h.acknowledged.Store(int64(sent))
+	first := !closed(h.heard)
+	if first {
+		close(h.heard)
+	}
+
+	// The watchdog is disarmed first: after a crash, a proxy whose journal shows no promise would not feed it.
+	if err := errors.Join(a.guardOnce(), a.saveStanding(standing)); err != nil {
+		a.log.Error("cannot keep the promise's state", "error", err)
+	}
+	if (before.Terms == nil) != (standing.Terms == nil) {
+		a.log.Info("promise changed", "promising", standing.Terms != nil, "obstacle", heartbeat.NoPromise)
+	}
+	if first || wasOverdue || standing.Epoch != before.Epoch {
+		a.eachVolume(a.wakeTender)
+	}
+}
+
+func (a *Agent) saveStanding(standing rules.Standing) error {
+	if reflect.DeepEqual(standing, a.heart.saved) {
+		return nil
+	}
+	err := a.journal.SaveStanding(standing)
+	if err == nil {
+		a.heart.saved = standing
+	} else {
+		a.heart.saved = rules.Standing{} // The file may be either version.
+	}
+	return err
+}
+
+// terms are those of the promise that stands, if any: the controller may be counting by them.
+func (a *Agent) terms() *lease.Promise {
+	return cmp.Or(a.heart.standing.Load().Terms, &a.config.Promise)
+}

@@ -1,0 +1,129 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// metrics have labels from fixed sets only: never a volume, a pod or a message.
+type metrics struct {
+	grants                      prometheus.Counter
+	refusals, releases, seals   *prometheus.CounterVec
+	waitSeconds                 prometheus.Histogram
+	storeSeconds, driverSeconds *prometheus.HistogramVec
+}
+
+func newMetrics(registry prometheus.Registerer) *metrics {
+	factory := promauto.With(registry)
+	counters := func(name, help, label string, values ...string) *prometheus.CounterVec {
+		vec := factory.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, []string{label})
+		for _, value := range values {
+			vec.WithLabelValues(value) // A series that starts at 1 shows no increase, and fires no alert.
+		}
+		return vec
+	}
+	latency := func(name, help string, labels ...string) *prometheus.HistogramVec {
+		return factory.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: prometheus.ExponentialBuckets(0.001, 4, 9)}, labels)
+	}
+	return &metrics{
+		grants: factory.NewCounter(prometheus.CounterOpts{Name: "csi_fence_grants_total", Help: "Stages and publishes that took the hold or the token."}),
+		refusals: counters("csi_fence_refusals_total", "Calls that were refused.", "reason", string(fencing.Held), string(fencing.SecondTarget),
+			string(fencing.Sealed), string(fencing.Unavailable), string(fencing.Damaged), string(fencing.DriverLied), string(fencing.Invalid)),
+		releases: counters("csi_fence_releases_total", "Tokens that were released.", "evidence",
+			string(lease.EvidenceUnmounted), string(lease.EvidenceSealed), string(lease.EvidenceOperator)),
+		seals: counters("csi_fence_seals_total", "Volumes whose writers were stopped.", "cause",
+			string(rules.SealPromise), string(rules.SealAsked), string(rules.SealLost)),
+		waitSeconds: factory.NewHistogram(prometheus.HistogramOpts{
+			Name: "csi_fence_wait_seconds", Help: "Time from a mount's first refusal to its end.", Buckets: prometheus.ExponentialBuckets(0.25, 4, 8),
+		}),
+		storeSeconds:  latency("csi_fence_store_seconds", "Latency of the store.", "operation", "result"),
+		driverSeconds: latency("csi_fence_driver_seconds", "Latency of the driver, for gated calls.", "call"),
+	}
+}
+
+// observe registers the gauges, which read the agent when they are scraped.
+func (m *metrics) observe(a *Agent, registry prometheus.Registerer) {
+	gauge := func(name, help string, labels prometheus.Labels, value func() float64) {
+		promauto.With(registry).NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help, ConstLabels: labels}, value)
+	}
+	overVolumes := func(fold func(total float64, v *volume) float64) func() float64 {
+		return func() (total float64) {
+			a.eachVolume(func(v *volume) { v.locked(func() { total = fold(total, v) }) })
+			return total
+		}
+	}
+	started := a.machine.Now()
+	gauge("csi_fence_heartbeat_age_seconds", "Time since the last acknowledged heartbeat was sent, or since the start.", nil, func() float64 {
+		return a.machine.Now().Sub(max(started, rules.Instant(a.heart.acknowledged.Load()))).Seconds()
+	})
+	gauge("csi_fence_promising", "Whether the node has promised.", nil, func() float64 { return one(a.heart.standing.Load().Terms != nil) })
+	gauge("csi_fence_enforcing", "Whether the proxy enforces, rather than observes.", nil, func() float64 { return one(!a.observing()) })
+	gauge("csi_fence_volumes_held", "Volumes that the node holds.", nil, overVolumes(func(total float64, v *volume) float64 {
+		return total + one(v.entry.Holds() && v.entry.Seal != rules.SealLost)
+	}))
+	gauge("csi_fence_longest_wait_seconds", "How long the oldest refused mount has waited.", nil, overVolumes(func(longest float64, v *volume) float64 {
+		for _, w := range v.waiters {
+			longest = max(longest, a.machine.Now().Sub(w.began).Seconds())
+		}
+		return longest
+	}))
+	for _, kind := range rules.NoteKinds {
+		gauge("csi_fence_notes", "What the node has to report.", prometheus.Labels{"kind": string(kind)}, overVolumes(func(total float64, v *volume) float64 {
+			for _, note := range a.notes(v) {
+				total += one(note.Kind == kind)
+			}
+			return total
+		}))
+	}
+}
+
+func one(yes bool) float64 {
+	if yes {
+		return 1
+	}
+	return 0
+}
+
+func (a *Agent) timed(call string, forward fencing.Forward) fencing.Forward {
+	return func(ctx context.Context) error {
+		defer prometheus.NewTimer(a.metrics.driverSeconds.WithLabelValues(call)).ObserveDuration()
+		return forward(ctx)
+	}
+}
+
+type timedStore struct {
+	lease.Store
+	seconds *prometheus.HistogramVec
+}
+
+func (s timedStore) Get(ctx context.Context, name lease.Name) (lease.Record, error) {
+	began := time.Now()
+	record, err := s.Store.Get(ctx, name)
+	s.observe("get", began, err)
+	return record, err
+}
+
+func (s timedStore) Swap(ctx context.Context, next lease.Record) (lease.Revision, error) {
+	began := time.Now()
+	revision, err := s.Store.Swap(ctx, next)
+	s.observe("swap", began, err)
+	return revision, err
+}
+
+func (s timedStore) observe(operation string, began time.Time, err error) {
+	result := "ok"
+	if errors.Is(err, lease.ErrConflict) {
+		result = "conflict"
+	} else if err != nil {
+		result = "error"
+	}
+	s.seconds.WithLabelValues(operation, result).Observe(time.Since(began).Seconds())
+}

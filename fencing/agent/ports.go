@@ -1,0 +1,82 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
+	"github.com/csi-fence/csi-fence/fencing/internal/host"
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// ports are all of the agent's I/O. The simulation supplies its own.
+type ports struct {
+	store     lease.Store
+	journal   journalPort
+	machine   machinePort
+	driver    driverPort
+	cluster   clusterPort
+	wallClock func() time.Time
+}
+
+// journalPort is a *journal.Journal. It is called with a mutex held.
+type journalPort interface {
+	Identity() (lease.NodeKey, error)
+	Create(driver, node string) (lease.NodeKey, error)
+	Standing() (rules.Standing, error)
+	SaveStanding(rules.Standing) error
+	Volumes() ([]lease.Name, error)
+	Load(lease.Name) (rules.Entry, error)
+	Save(rules.Entry) error
+	Remove(lease.Name) error
+	Close() error
+}
+
+// machinePort is a *host.Machine. Only Quiesce, ShutDown and Unseal touch the storage, and can hang with it.
+type machinePort interface {
+	Now() rules.Instant
+	Boot() (string, error)
+
+	Mounted(path string) (bool, error)
+	Inline(target string) bool
+	Forgotten(path string) bool
+	Scan(driver string, known func(path string) bool) ([]host.Found, error)
+	Pod(lease.PodUID) (rules.PodState, error)
+
+	CanSeal() bool
+	Stop(host.Volume) error
+	Quiesce(host.Volume) error
+	ShutDown(host.Volume) error
+	Unseal(host.Volume) error
+
+	HasWatchdog() bool
+	OpenWatchdog(timeout time.Duration) (host.Watchdog, error)
+}
+
+// driverPort is for the calls that the agent makes by itself.
+type driverPort interface {
+	Name(context.Context) (string, error)
+	// Undo unstages or unpublishes.
+	Undo(ctx context.Context, volumeID string, m rules.Mount) error
+}
+
+// clusterPort is a *cluster.Node.
+type clusterPort interface {
+	Describe(ctx context.Context, key lease.VolumeKey, pv string, shared bool) (lease.Subject, lease.Policy, error)
+	Pods() (pods []rules.Pod, known bool)
+	CurrentPods(context.Context) ([]rules.Pod, error)
+	Announce(cluster.Event)
+}
+
+// noCluster stands in where there is no Kubernetes to ask.
+type noCluster struct{ defaults lease.Policy }
+
+func (c noCluster) Describe(_ context.Context, key lease.VolumeKey, pv string, shared bool) (lease.Subject, lease.Policy, error) {
+	return lease.Subject{VolumeKey: key, PV: pv}, cluster.DefaultPolicy(c.defaults, shared), nil
+}
+
+func (noCluster) Pods() ([]rules.Pod, bool)                        { return nil, false }
+func (noCluster) CurrentPods(context.Context) ([]rules.Pod, error) { return nil, errors.ErrUnsupported }
+func (noCluster) Announce(cluster.Event)                           {}

@@ -1,0 +1,122 @@
+package agent
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+const (
+	// slowRelease is how long an unmount takes before it is worth a note.
+	slowRelease = 3 * time.Second
+	// These two keep a node's record well inside the 256 KiB that Kubernetes allows for annotations.
+	maxNotes       = 150
+	maxDetailRunes = 500
+)
+
+// report returns the node's record as it should be now, less what the heartbeat adds.
+func (a *Agent) report(stopping bool) lease.Node {
+	settings := *a.settings.Load()
+	node := lease.Node{
+		NodeKey: a.key, Interval: a.config.HeartbeatInterval, Version: a.config.Version, Mode: a.mode(), Defaults: a.config.Defaults,
+		Stopped: stopping, Watchdog: a.machine.HasWatchdog(),
+	}
+	if window := settings.Maintenance; window != nil {
+		node.Maintenance = window.ID
+	}
+	ability := rules.Ability{
+		Watchdog: node.Watchdog, CanSeal: node.Watchdog && a.machine.CanSeal(), JournalSound: true, Observing: a.observing(), Stopping: stopping,
+	}
+	var promised bool
+	a.eachVolume(func(v *volume) {
+		v.mu.Lock()
+		defer v.mu.Unlock()
+		promised = promised || v.entry.Promised()
+		ability.JournalSound = ability.JournalSound && v.damage == nil
+		node.Notes = append(node.Notes, a.notes(v)...)
+		if v.record.suspect || v.entry.Seal.ForGood() || v.wantedFromStaleStaging() {
+			node.Lost = append(node.Lost, v.name)
+		}
+	})
+	if node.NoPromise = rules.ObstacleToPromise(ability, a.key.Driver, settings); promised && node.NoPromise == "" {
+		node.Promise = a.terms()
+	}
+	if len(node.Notes) > maxNotes {
+		// Waiting pods have their Events; the rest must not be crowded out by them.
+		slices.SortStableFunc(node.Notes, func(x, y lease.Note) int { return rank(x) - rank(y) })
+		node.Notes = node.Notes[:maxNotes]
+	}
+	return node
+}
+
+func rank(note lease.Note) int {
+	if note.Kind == lease.NoteWaiting {
+		return 1
+	}
+	return 0
+}
+
+// wantedFromStaleStaging reports a pod that can only be served if it is evicted, so that kubelet stages again.
+func (v *volume) wantedFromStaleStaging() bool {
+	for _, w := range v.waiters {
+		if v.entry.Reclaimed != "" && w.refusal.Reason == fencing.Sealed && !w.mount.IsStaging() {
+			return true
+		}
+	}
+	return false
+}
+
+// notes needs mu.
+func (a *Agent) notes(v *volume) []lease.Note {
+	var notes []lease.Note
+	add := func(kind lease.NoteKind, pod lease.Pod, since time.Time, detail string) {
+		notes = append(notes, lease.Note{Kind: kind, Volume: v.name, Pod: pod, Since: since, Detail: fmt.Sprintf("%.*s", maxDetailRunes, detail)})
+	}
+	if v.damage != nil {
+		add(lease.NoteDamaged, lease.Pod{}, a.started, damagedJournal{v.damage}.Error())
+	}
+	if t := v.trouble; t.Kind != "" {
+		add(t.Kind, t.Pod, t.Since, t.Detail)
+	}
+	if v.entry.Seal != rules.Unsealed || v.seal.problem != nil {
+		add(lease.NoteSealed, v.entry.Writer, v.seal.since, v.sealDetail())
+	}
+	for _, m := range v.entry.Gated() {
+		if detail := rules.Releasing(m); detail != "" && a.wallClock().Sub(m.Since).Abs() > slowRelease {
+			add(lease.NoteReleasing, m.Pod, m.Since, detail)
+		}
+	}
+	if len(v.waiters) == 0 {
+		return notes
+	}
+	pods, following := a.cluster.Pods()
+	for _, path := range slices.Sorted(maps.Keys(v.waiters)) {
+		w := v.waiters[path]
+		for _, pod := range w.pods {
+			if _, exists := rules.FindPod(pods, pod.UID); exists || !following || pod.Name == "" {
+				add(lease.NoteWaiting, pod, w.since, w.refusal.Message)
+			}
+		}
+	}
+	return notes
+}
+
+func (v *volume) sealDetail() string {
+	switch seal := v.entry.Seal; {
+	case seal == rules.Unsealed:
+		return fmt.Sprintf("the seal cannot be lifted: %v", v.seal.problem)
+	case seal == rules.SealLost:
+		return "taken from this node, and still mounted here"
+	case v.seal.confirmed:
+		return fmt.Sprintf("the seal (%s) is confirmed", seal)
+	case v.seal.problem != nil:
+		return fmt.Sprintf("the seal (%s) is not confirmed: %v", seal, v.seal.problem)
+	default:
+		return fmt.Sprintf("the seal (%s) is waiting for the volume to be flushed", seal)
+	}
+}

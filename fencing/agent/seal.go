@@ -1,0 +1,193 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
+	"github.com/csi-fence/csi-fence/fencing/internal/host"
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+)
+
+const (
+	// killEvery is how soon a process that enters a sealed pod is killed. It is frozen meanwhile.
+	killEvery = 200 * time.Millisecond
+	sealPoll  = 20 * time.Millisecond
+)
+
+// sealProgress is how far the node has got with the entry's seal. A restart forgets it, and the seal is applied again.
+type sealProgress struct {
+	// running is whether the volume's sealer is at work. It alone freezes, remounts and thaws.
+	running bool
+	// round counts the changes that void what the sealer has done so far.
+	round int
+	// confirmed means that the volume writes nothing more, and shut that it will not write at its unmount either.
+	confirmed, shut bool
+	since           time.Time
+	problem         error
+}
+
+// sealChanged reacts to a change of an entry that is or was sealed. The caller holds mu.
+func (a *Agent) sealChanged(v *volume, last rules.Entry) {
+	e := v.entry
+	if e.Seal == rules.Unsealed || len(e.Mounts) > len(last.Mounts) {
+		v.seal.round++
+		v.seal.confirmed, v.seal.shut = false, false
+	}
+	switch {
+	case last.Seal == rules.Unsealed:
+		a.metrics.seals.WithLabelValues(sealCause(e.Seal)).Inc()
+		a.alarm(cluster.EventSealed, e, rules.SealedMessage(e, a.key.Node))
+	case e.Seal == rules.Unsealed && e.NeedsHold():
+		a.alarm(cluster.EventResumed, e, fmt.Sprintf("volume %s is node %s's still, and its writers resume.", e.Subject, a.key.Node))
+	}
+	a.startSealer(v)
+}
+
+func sealCause(seal rules.Seal) string {
+	if seal == rules.SealShut {
+		return string(rules.SealPromise)
+	}
+	return string(seal)
+}
+
+// wakeSealer applies the entry's seal, or finishes lifting one that a crash interrupted.
+func (a *Agent) wakeSealer(v *volume) {
+	v.locked(func() {
+		if v.damage == nil {
+			a.startSealer(v)
+		}
+	})
+}
+
+func (a *Agent) startSealer(v *volume) {
+	if v.seal.running {
+		nudge(v.sealWake)
+		return
+	}
+	v.seal.running, v.seal.since = true, a.wallClock().UTC()
+	a.use(v.name)
+	// Not a background task: it can hang with the storage, and nothing may wait for it.
+	go func() {
+		defer a.done(v)
+		defer a.wakeTender(v)
+		for {
+			again, finished := a.applySeal(v)
+			if finished || !pauseUntil(a.life, again, v.sealWake) {
+				return
+			}
+		}
+	}()
+}
+
+// applySeal makes the node match the entry's seal as nearly as it can, and says when to try again.
+func (a *Agent) applySeal(v *volume) (again time.Duration, finished bool) {
+	var e rules.Entry
+	var before sealProgress
+	v.locked(func() { e, before = v.entry, v.seal })
+	after := a.workOnSeal(e, before)
+
+	v.mu.Lock()
+	finished = e.Seal == rules.Unsealed && after.problem == nil && v.entry.Seal == rules.Unsealed
+	v.seal.running = !finished
+	if v.seal.round == before.round {
+		v.seal.confirmed, v.seal.shut = after.confirmed, after.shut
+	}
+	v.seal.problem = after.problem
+	v.mu.Unlock()
+
+	if errors.Is(after.problem, host.ErrStillRunning) && !after.confirmed && a.wallClock().Sub(before.since) < time.Second {
+		return sealPoll, false
+	}
+	if after.problem != nil && !errors.Is(after.problem, host.ErrStillRunning) && fmt.Sprint(after.problem) != fmt.Sprint(before.problem) {
+		a.log.Error("a seal is not complete", "volume", e.Subject.String(), "error", after.problem)
+		nudge(a.heart.wake)
+	}
+	if after.confirmed && !before.confirmed {
+		a.log.Info("seal confirmed", "volume", e.Subject.String(), "seal", e.Seal)
+		a.wakeTender(v)
+		nudge(a.heart.wake)
+	}
+	return killEvery, finished
+}
+
+func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
+	target := host.Volume{Name: e.Name()}
+	for _, m := range e.Gated() {
+		target.Paths = append(target.Paths, m.Path)
+	}
+	if e.Seal == rules.Unsealed {
+		progress.problem = a.machine.Unseal(target)
+		return progress
+	}
+	for _, pod := range e.Writers() {
+		target.Writers = append(target.Writers, pod.UID)
+	}
+
+	progress.problem = a.machine.Stop(target)
+	// Nothing of a lost volume is flushed: it would land on top of the new holder's writes.
+	if progress.problem == nil && !progress.confirmed && e.Seal != rules.SealLost {
+		doubt := a.doubt(e)
+		progress.problem = errors.Join(doubt, a.machine.Quiesce(target))
+		progress.confirmed = progress.problem == nil
+	}
+	if e.Seal.ForGood() && !progress.shut {
+		err := a.machine.ShutDown(target)
+		progress.shut = err == nil || errors.Is(err, host.ErrUnsealable)
+		progress.problem = errors.Join(progress.problem, err)
+	}
+	return progress
+}
+
+// doubt returns an error while the driver may be at work on the volume, where no seal reaches.
+func (a *Agent) doubt(e rules.Entry) error {
+	for _, m := range e.Gated() {
+		present, err := a.machine.Mounted(m.Path)
+		if err == nil && rules.Doubtful(m, present) {
+			err = fmt.Errorf("the driver has not finished with %q", m.Path)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// shutBeforeUnmount keeps the unmount of a sealed volume from writing to it.
+func (a *Agent) shutBeforeUnmount(ctx context.Context, v *volume, path string) error {
+	var needed bool
+	v.locked(func() {
+		if needed = rules.UnmountShutsDown(v.entry, path, a.self()); needed {
+			a.note(v, v.entry.Sealed(rules.SealShut))
+		}
+	})
+	if !needed {
+		return nil
+	}
+	if err := a.awaitSealer(ctx, v, func() bool { return v.seal.shut || !v.entry.Seal.ForGood() }); err != nil {
+		return fencing.Refuse(fencing.Sealed, "volume %s is sealed, and unmounting it before it is shut down could write to it: %v", v.snapshot().Subject, err)
+	}
+	return nil
+}
+
+// awaitThaw keeps a new mount off a filesystem that is still read-only from a seal that was lifted.
+func (a *Agent) awaitThaw(ctx context.Context, v *volume) error {
+	return a.awaitSealer(ctx, v, func() bool { return !v.seal.running || v.entry.Seal != rules.Unsealed })
+}
+
+func (a *Agent) awaitSealer(ctx context.Context, v *volume, reached func() bool) (err error) {
+	began := a.machine.Now()
+	for {
+		var ok bool
+		if v.locked(func() { ok, err = reached(), v.seal.problem }); ok {
+			return nil
+		}
+		if a.machine.Now().Sub(began) > storeTimeout || !pause(ctx, sealPoll) {
+			return cmp.Or(err, errors.New("its storage does not answer"))
+		}
+	}
+}

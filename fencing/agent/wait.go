@@ -1,0 +1,132 @@
+package agent
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+const (
+	// kubeletDeadline stands in for a deadline that a call lacks.
+	kubeletDeadline = 2 * time.Minute
+	// answerMargin leaves time for a refusal to reach kubelet, which shows its message, before the deadline.
+	answerMargin = 2 * time.Second
+	// waiterLifetime is well over kubelet's longest back-off.
+	waiterLifetime = 5 * time.Minute
+	podPoll        = 200 * time.Millisecond
+)
+
+// waiter is a path that was refused, and that kubelet is expected to ask for again.
+type waiter struct {
+	mount   rules.Mount
+	pods    []lease.Pod
+	refusal fencing.Refusal
+	since   time.Time
+	// began and asked are the first and the latest call.
+	began, asked rules.Instant
+}
+
+// patience ends shortly before the call's deadline.
+func (a *Agent) patience(ctx context.Context) (context.Context, context.CancelFunc) {
+	left := kubeletDeadline
+	if deadline, ok := ctx.Deadline(); ok {
+		left = time.Until(deadline)
+	}
+	return context.WithTimeout(ctx, left-min(answerMargin, left/4))
+}
+
+// awaitRelease holds the call open, because kubelet's back-off would delay a handover by up to two minutes.
+// It reports whether to look at the record again. If not, time is up, or the pod or the proxy is on its way out.
+func (a *Agent) awaitRelease(ctx context.Context, c *call, refusal *fencing.Refusal) bool {
+	a.startWait(c, refusal)
+	known := len(a.podsBehind(c)) > 0
+
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	changed := make(chan struct{})
+	signal := sync.OnceFunc(func() { close(changed) })
+	watcher.Go(func() {
+		_ = a.store.Watch(ctx, lease.Filter{Name: c.volume.name}, func(change lease.Change) {
+			if len(change.Records) == 0 || change.Records[0].Revision != c.record.Revision {
+				signal()
+			}
+		})
+		// If the watch broke, reading the record again tells why.
+		pause(ctx, 2*retryPause)
+		signal()
+	})
+
+	for pauseUntil(ctx, podPoll, changed) && !closed(a.stopping) && !a.observing() {
+		if closed(changed) {
+			return true
+		}
+		if _, following := a.cluster.Pods(); known && following && !slices.ContainsFunc(a.podsBehind(c), rules.Pod.Active) {
+			break
+		}
+	}
+	return false
+}
+
+func (a *Agent) podsBehind(c *call) []rules.Pod {
+	pods, _ := a.cluster.Pods()
+	return rules.PodsBehind(c.want.Mount, c.volume.snapshot().Claim, pods)
+}
+
+func (a *Agent) firstPodBehind(c *call) rules.Pod {
+	if pods := a.podsBehind(c); len(pods) > 0 {
+		return pods[0]
+	}
+	return rules.Pod{}
+}
+
+// namesBehind returns whom to tell about a call. A stage that no known pod leads to gives one pod with no name.
+func (a *Agent) namesBehind(c *call) []lease.Pod {
+	var names []lease.Pod
+	for _, pod := range a.podsBehind(c) {
+		names = append(names, pod.Pod)
+	}
+	if len(names) == 0 {
+		return []lease.Pod{c.want.Pod}
+	}
+	return names
+}
+
+// startWait tells the pod at once, and the node's record soon after.
+func (a *Agent) startWait(c *call, refusal *fencing.Refusal) {
+	v, now, pods := c.volume, a.machine.Now(), a.namesBehind(c)
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	w, waiting := v.waiters[c.want.Path]
+	if !waiting {
+		w = waiter{mount: c.want.Mount, since: a.wallClock().UTC(), began: now}
+	}
+	if w.refusal != *refusal || !slices.Equal(w.pods, pods) {
+		a.log.Info("refused", "record", v.name, "pod", pods[0].String(), "reason", refusal.Reason, "detail", refusal.Message)
+		nudge(a.heart.wake)
+	}
+	a.cluster.Announce(cluster.Event{Reason: cluster.EventRefused, Message: refusal.Message, Pods: pods})
+	w.pods, w.refusal, w.asked = pods, *refusal, now
+	v.waiters[c.want.Path] = w
+}
+
+// endWait reports whether the path was waiting.
+func (a *Agent) endWait(c *call) bool {
+	v := c.volume
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	w, waiting := v.waiters[c.want.Path]
+	if waiting {
+		delete(v.waiters, c.want.Path)
+		a.metrics.waitSeconds.Observe(a.machine.Now().Sub(w.began).Seconds())
+		nudge(a.heart.wake)
+	}
+	return waiting
+}

@@ -60,6 +60,7 @@ func newRootCommand() *cobra.Command {
 	}
 	root.AddCommand(
 		newStatusCommand(),
+		newProxyCommand(),
 		newVersionCommand(),
 	)
 	return root

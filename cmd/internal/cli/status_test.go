@@ -34,7 +34,9 @@ func statusGivesEachClaimAVerdict(s *stage) {
 	s.claim("db/stranded")
 	s.hold("db/stranded", "db/mongo-0", "n3")
 	s.claim("db/free")
-	s.hold("db/free", "db/old", "n3", func(v *lease.Volume) { *v = v.Released(lease.Grounds{Evidence: lease.EvidenceDeclaredDead}, ago(time.Hour)) })
+	s.hold("db/free", "db/old", "n3", func(v *lease.Volume) {
+		*v = v.Released(lease.Grounds{Evidence: lease.EvidenceDeclaredDead}, ago(time.Hour))
+	})
 	s.claim("db/tampered")
 	s.damage(s.hold("db/tampered", "db/etcd-0", "n1").Name())
 	s.hold("db/deleted-claim", "db/leftover", "n1")
@@ -46,7 +48,9 @@ func statusGivesEachClaimAVerdict(s *stage) {
 	s.claim("web/uploads", func(claim *corev1.PersistentVolumeClaim, _ *corev1.PersistentVolume) {
 		claim.Spec.AccessModes = []corev1.PersistentVolumeAccessMode{corev1.ReadWriteMany}
 	})
-	s.claim("web/on-nfs", func(_ *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) { pv.Spec.CSI.Driver = "nfs.csi.test" })
+	s.claim("web/on-nfs", func(_ *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) {
+		pv.Spec.CSI.Driver = "nfs.csi.test"
+	})
 	s.claim("web/on-host", onHostPath)
 	s.claim("web/pending", func(claim *corev1.PersistentVolumeClaim, _ *corev1.PersistentVolume) { claim.Spec.VolumeName = "" })
 	s.play("status")

@@ -1,0 +1,112 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/rest"
+
+	"github.com/csi-fence/csi-fence/fencing/agent"
+	"github.com/csi-fence/csi-fence/lease"
+	"github.com/csi-fence/csi-fence/proxy"
+)
+
+type proxyOptions struct {
+	daemonOptions
+	endpoint, csiAddress string
+	agent                agent.Config
+}
+
+func newProxyCommand() *cobra.Command {
+	var o proxyOptions
+	cmd := &cobra.Command{
+		Use:   "proxy",
+		Short: "Stand between kubelet and a CSI driver, and let a mount through only with the volume's Lease",
+		Example: `  # As inject and the webhook run it, beside the driver
+  csi-fence proxy --endpoint unix:///fence/csi.sock --csi-address unix:///csi/csi.sock --node-name n1 --state-dir /fence/state`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd.Context(), o.logger(cmd.ErrOrStderr())) },
+	}
+	flags, config := cmd.Flags(), &o.agent
+	o.addFlags(flags)
+	flags.StringVar(&o.endpoint, "endpoint", "", "socket that kubelet calls")
+	flags.StringVar(&o.csiAddress, "csi-address", "", "the driver's socket")
+	flags.StringVar(&config.Node, "node-name", "", "this node's name")
+	flags.StringVar(&config.StateDir, "state-dir", "", "directory on the node's disk for the journal, one for each driver")
+	flags.Var(newChoice(&config.Mode, lease.ModeEnforce, lease.ParseMode), "mode", "enforce, or observe to refuse nothing; the mode command overrides it")
+	flags.Var(newChoice(&config.Defaults.Scope, "", lease.ParseScope), "scope", "pod, node or off, for volumes with no annotation; by default pod, and off for RWX and ROX")
+	flags.Var(newChoice(&config.Defaults.Failover, lease.FailoverManual, lease.ParseFailover), "failover", "manual or auto, for volumes with no annotation")
+	flags.StringVar(&config.KubeletDir, "kubelet-dir", "/var/lib/kubelet", "kubelet's root, at the same path as on the node")
+	flags.StringVar(&config.CgroupRoot, "cgroup-root", "/sys/fs/cgroup", "the node's cgroup root")
+	flags.StringVar(&config.HostProc, "host-proc", "/proc", "the node's /proc")
+	flags.StringVar(&config.SealDir, "seal-dir", "/run/csi-fence", "directory that all proxies of the node share, and that a reboot clears")
+	flags.StringVar(&config.Watchdog, "watchdog", "", "watchdog device; without one, no volume fails over by itself")
+	flags.DurationVar(&config.Promise.SelfFenceAfter, "self-fence-after", 15*time.Second, "how long auto volumes run on with no acknowledged heartbeat")
+	flags.DurationVar(&config.Promise.WatchdogTimeout, "watchdog-timeout", 10*time.Second, "how long the node outlives a seal that is not confirmed")
+	flags.DurationVar(&config.HeartbeatInterval, "heartbeat-interval", 12*time.Second, "time between heartbeats; a proxy is silent after three")
+	flags.DurationVar(&config.ReconcileInterval, "reconcile-interval", 10*time.Second, "time between looks at the node; a mount that kubelet forgot is undone after two")
+	for _, name := range []string{"endpoint", "csi-address", "node-name", "state-dir"} {
+		cobra.CheckErr(cmd.MarkFlagRequired(name))
+	}
+	return cmd
+}
+
+func (o *proxyOptions) sockets() (own, driver string, err error) {
+	if own, err = proxy.SocketPath(o.endpoint); err != nil {
+		return "", "", fmt.Errorf("--endpoint: %w", err)
+	}
+	if driver, err = proxy.SocketPath(o.csiAddress); err != nil {
+		return "", "", fmt.Errorf("--csi-address: %w", err)
+	}
+	if own == driver {
+		return "", "", errors.New("--endpoint and --csi-address are the same socket")
+	}
+	return own, driver, nil
+}
+
+func (o *proxyOptions) run(ctx context.Context, log *slog.Logger) error {
+	ownSocket, driverSocket, err := o.sockets()
+	if err != nil {
+		return err
+	}
+	registry, config := newRegistry(), o.agent
+	config.Version, config.Log, config.Metrics = buildVersion(), log, registry
+	if config.Store, err = o.store.open(o.restConfig); err != nil {
+		return err
+	}
+	if config.Kubernetes, err = o.kubernetes(); errors.Is(err, rest.ErrNotInCluster) {
+		log.Info("no Kubernetes: policy comes from flags")
+	} else if err != nil {
+		return err
+	}
+	if config.Driver, err = proxy.Dial(driverSocket); err != nil {
+		return err
+	}
+	defer config.Driver.Close()
+
+	// The state directory is locked first, so that a second proxy leaves the first one's socket alone.
+	fence, err := agent.New(ctx, config)
+	if err != nil {
+		return err
+	}
+	defer fence.Close()
+	stopHTTP, err := o.serveHTTP(ctx, log, registry, fence.Ready)
+	if err != nil {
+		return err
+	}
+	defer stopHTTP() //nolint:errcheck // The process is ending.
+	listener, err := proxy.Listen(ownSocket)
+	if err != nil {
+		return err
+	}
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return fence.Run(ctx) })
+	group.Go(func() error { return proxy.Serve(ctx, listener, config.Driver, fence) })
+	return group.Wait()
+}

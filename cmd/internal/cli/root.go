@@ -62,6 +62,8 @@ func newRootCommand() *cobra.Command {
 		newStatusCommand(),
 		newProxyCommand(),
 		newVersionCommand(),
+		newInjectCommand(),
+		newUninjectCommand(),
 	)
 	return root
 }

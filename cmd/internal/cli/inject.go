@@ -1,0 +1,137 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+	"golang.org/x/term"
+
+	"github.com/csi-fence/csi-fence/deploy/inject"
+	"github.com/csi-fence/csi-fence/deploy/manifest"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+type injectOptions struct {
+	filterInput
+	namespace string
+	sidecar   inject.Options
+	store     storeKind
+	etcd      inject.Etcd
+}
+
+func (o *injectOptions) addFlags(flags *pflag.FlagSet) {
+	o.filterInput.addFlags(flags)
+	sidecar := &o.sidecar
+	flags.StringVarP(&o.namespace, "namespace", "n", "", "namespace of workloads that name none, for their RBAC")
+	flags.StringVar(&sidecar.Image, "image", "", "csi-fence's image (required)")
+	flags.StringVar((*string)(&sidecar.ImagePullPolicy), "image-pull-policy", "", "Always, IfNotPresent or Never")
+	flags.StringArrayVar(&sidecar.ImagePullSecrets, "image-pull-secret", nil, "Secret in the driver's namespace to pull the image with (repeatable)")
+	flags.Var(newChoice(&sidecar.Mode, lease.ModeEnforce, lease.ParseMode), "mode", "enforce, or observe to only report")
+	flags.Var(newChoice(&sidecar.Failover, lease.FailoverManual, lease.ParseFailover), "failover", "manual or auto, for volumes that do not say")
+	flags.StringVar(&sidecar.Watchdog, "watchdog", "", "the node's watchdog device, which auto failover needs")
+	flags.DurationVar(&sidecar.SelfFenceAfter.Duration, "self-fence-after", 0, "the proxy's --self-fence-after")
+	flags.DurationVar(&sidecar.WatchdogTimeout.Duration, "watchdog-timeout", 0, "the proxy's --watchdog-timeout")
+	flags.StringVar(&sidecar.KubeletDir, "kubelet-dir", "", "kubelet's directory, if the driver's volumes do not show it")
+	flags.Int32Var(&sidecar.MetricsPort, "metrics-port", 0, "port for the proxy's metrics and health (default none)")
+	flags.StringArrayVar(&sidecar.ProxyArgs, "proxy-arg", nil, "a further flag for the proxy, as --proxy-arg=--log-level=debug (repeatable)")
+
+	flags.Var(newChoice(&o.store, kubeStore, parseStoreKind), "store", "where records are kept: kube or etcd")
+	flags.StringVar(&sidecar.LeaseNamespace, "lease-namespace", "csi-fence-system", "namespace of csi-fence's Leases")
+	flags.StringSliceVar(&o.etcd.Endpoints, "etcd-endpoints", nil, "URLs of the etcd store")
+	flags.StringVar(&o.etcd.Prefix, "etcd-prefix", "", "key prefix in the etcd store, if not the proxy's default")
+	flags.StringVar(&o.etcd.Username, "etcd-username", "", "user name for etcd")
+	flags.StringVar(&o.etcd.Secret, "etcd-secret", "", "Secret in the driver's namespace with the credentials for etcd")
+	flags.StringVar(&o.etcd.CACert, "etcd-cacert", "", "key in --etcd-secret of the CA bundle")
+	flags.StringVar(&o.etcd.Cert, "etcd-cert", "", "key in --etcd-secret of the client certificate")
+	flags.StringVar(&o.etcd.Key, "etcd-key", "", "key in --etcd-secret of the client certificate's key")
+	flags.StringVar(&o.etcd.Password, "etcd-password-file", "", "key in --etcd-secret of the password")
+}
+
+func newInjectCommand() *cobra.Command {
+	var o injectOptions
+	cmd := &cobra.Command{
+		Use:   "inject [-f FILE] --image IMAGE",
+		Short: "Wrap a CSI driver's manifests with the proxy",
+		Long: `Print the manifests with the proxy added to each CSI node plugin, followed by the RBAC that it needs.
+Everything else stays as it is written. Injecting again updates the sidecar, so repeat every flag.
+The input is YAML or JSON, of at most 16 MiB. Nothing is sent to a cluster.`,
+		Example: `  csi-fence inject -f driver.yaml --image REGISTRY/csi-fence:TAG | kubectl apply -f -
+
+  # A driver that is already running, reporting only
+  kubectl -n kube-system get daemonset csi-nfs-node -o yaml |
+    csi-fence inject --image REGISTRY/csi-fence:TAG --mode observe | kubectl apply -f -`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			switch {
+			case o.sidecar.Image == "":
+				return errors.New("--image is required: csi-fence's image, as the nodes can pull it")
+			case o.store == etcdStore:
+				o.sidecar.Etcd = &o.etcd
+			case len(o.etcd.Endpoints) > 0 || o.etcd.Secret != "":
+				return errors.New("--etcd-endpoints and --etcd-secret need --store etcd")
+			}
+			return o.filter(cmd, func(file manifest.File) (inject.Result, error) { return inject.Inject(file, o.namespace, o.sidecar) })
+		},
+	}
+	o.addFlags(cmd.Flags())
+	return cmd
+}
+
+func newUninjectCommand() *cobra.Command {
+	var input filterInput
+	cmd := &cobra.Command{
+		Use:   "uninject [-f FILE]",
+		Short: "Take the proxy out of a CSI driver's manifests",
+		Long:  "Print the manifests as they were before inject, without the RBAC that it added. Nothing is sent to a cluster.",
+		Example: `  csi-fence uninject -f wrapped.yaml | kubectl apply -f -
+  kubectl -n kube-system get daemonset csi-nfs-node -o yaml | csi-fence uninject | kubectl replace -f -`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return input.filter(cmd, inject.Uninject) },
+	}
+	input.addFlags(cmd.Flags())
+	return cmd
+}
+
+// filterInput is the file that inject and uninject read.
+type filterInput struct{ filenames []string }
+
+func (f *filterInput) addFlags(flags *pflag.FlagSet) {
+	flags.StringArrayVarP(&f.filenames, "filename", "f", nil, "file to read, or - for standard input (the default)")
+}
+
+func (f *filterInput) read(cmd *cobra.Command) (manifest.File, error) {
+	switch {
+	case len(f.filenames) > 1:
+		return nil, errors.New("-f takes one file: run the command once for each")
+	case len(f.filenames) == 0 && cmd.InOrStdin() == os.Stdin && term.IsTerminal(int(os.Stdin.Fd())):
+		return nil, errors.New("no input: name a file with -f, or pipe the manifests in")
+	case len(f.filenames) == 0 || f.filenames[0] == "-":
+		return manifest.Read(cmd.InOrStdin())
+	}
+	input, err := os.Open(f.filenames[0])
+	if err != nil {
+		return nil, err
+	}
+	defer input.Close()
+	return manifest.Read(input)
+}
+
+// filter prints all or nothing, since its output is usually piped into kubectl.
+func (f *filterInput) filter(cmd *cobra.Command, change func(manifest.File) (inject.Result, error)) error {
+	file, err := f.read(cmd)
+	if err != nil {
+		return err
+	}
+	result, err := change(file)
+	if err != nil {
+		return err
+	}
+	for _, warning := range result.Warnings {
+		fmt.Fprintln(cmd.ErrOrStderr(), "warning:", warning)
+	}
+	_, err = cmd.OutOrStdout().Write(result.Text)
+	return err
+}

@@ -96,7 +96,7 @@ func (s *survey) source() Source {
 func (s *survey) judge() []Claim {
 	judge, source := verdict.NewJudge(s.facts), s.source()
 	claims := make([]Claim, 0, len(s.claims))
-	shown := map[lease.Name]bool{}
+	shown, bound := map[lease.Name]bool{}, map[string]bool{}
 	for _, pvc := range s.claims {
 		var claim Claim
 		if source == FromMirror {
@@ -105,10 +105,13 @@ func (s *survey) judge() []Claim {
 			claim = judge.Claim(pvc)
 		}
 		claims, shown[claim.Record] = append(claims, claim), true
+		if claim.Record == "" && claim.PV != "" && source == FromMirror {
+			bound[claim.PV] = true
+		}
 	}
 	for _, v := range s.facts.Records.Volumes {
 		// A hold outlives its claim, and must not drop out of sight with it.
-		if source == FromRecords || v.Hold != nil && !shown[v.Name()] {
+		if source == FromRecords || v.Hold != nil && !shown[v.Name()] && !bound[v.PV] {
 			claims = append(claims, s.judgeRecord(judge, v))
 		}
 	}
@@ -127,8 +130,12 @@ func (s *survey) judge() []Claim {
 
 func (s *survey) judgeRecord(judge *verdict.Judge, v lease.Volume) Claim {
 	claim := judge.Volume(v)
-	if s.noStorage != nil && !s.standsAlone() && claim.Verdict == Protected {
+	switch {
+	case claim.Verdict != Protected || s.standsAlone():
+	case s.noStorage != nil:
 		claim.Verdict, claim.Why = Unknown, "cannot tell whether every node is wrapped"
+	case s.noClaims == nil:
+		claim.Why = "no claim is bound to it"
 	}
 	return claim
 }

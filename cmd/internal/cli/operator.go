@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,6 +34,18 @@ func couldNotTell(err error) error {
 	return exitError{code: exitCouldNotTell, cause: fmt.Errorf("could not tell: %w", err)}
 }
 
+// answer is the result of a command that has printed its answer, or failed to.
+func answer(yes bool, printErr error) error {
+	switch {
+	case printErr != nil:
+		return couldNotTell(printErr)
+	case !yes:
+		return exitError{code: exitNo}
+	default:
+		return nil
+	}
+}
+
 // answersByExitCode keeps a mistyped command line from passing for the answer "no".
 func answersByExitCode(cmd *cobra.Command) *cobra.Command {
 	misused := func(err error) error {
@@ -44,7 +57,7 @@ func answersByExitCode(cmd *cobra.Command) *cobra.Command {
 	checkArgs := cmd.Args
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return misused(err) })
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
-		return misused(errors.Join(checkArgs(cmd, args), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()))
+		return misused(cmp.Or(checkArgs(cmd, args), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()))
 	}
 	return cmd
 }

@@ -60,6 +60,12 @@ func newRootCommand() *cobra.Command {
 	}
 	root.AddCommand(
 		newStatusCommand(),
+		newCheckCommand(),
+		newVerifyCommand(),
+		newReleaseCommand(),
+		newMaintenanceCommand(),
+		newModeCommand(),
+		newCleanupCommand(),
 		newProxyCommand(),
 		newVersionCommand(),
 		newInjectCommand(),

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/csi-fence/csi-fence/fencing/admin"
 	"github.com/csi-fence/csi-fence/lease"
@@ -134,6 +135,6 @@ func where(selection admin.Selection) (text string) {
 
 func noteMaintenance(cmd *cobra.Command, window *lease.Maintenance) {
 	if window != nil {
-		cmd.PrintErrf("A maintenance window of %s opened %s ago: nothing fails over by itself.\n", window.For, age(window.Since))
+		cmd.PrintErrf("A maintenance window of %s opened %s ago: nothing fails over by itself.\n", duration.HumanDuration(window.For), age(window.Since))
 	}
 }

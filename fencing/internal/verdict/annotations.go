@@ -17,9 +17,6 @@ const (
 	statusAnnotation  = "csi-fence.io/status"
 )
 
-// PodTokenPrefix, with the name of one of the pod's volumes, is the annotation with that pod's own token.
-const PodTokenPrefix = "token.csi-fence.io/"
-
 const (
 	mirrorFormat = 1
 	// mostMirroredNotes keeps a Deployment with hundreds of waiting replicas from swelling its claim.

@@ -27,7 +27,7 @@ type Claim struct {
 	Record   lease.Name `json:"record,omitempty"`
 
 	Verdict Verdict `json:"verdict"`
-	// Why explains any verdict but Protected.
+	// Why explains the verdict. A protected claim needs none.
 	Why string `json:"why,omitempty"`
 	// Damaged means that the record cannot be read, so a nil Holder does not mean free.
 	Damaged bool `json:"damaged,omitempty"`

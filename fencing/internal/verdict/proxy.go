@@ -79,6 +79,17 @@ func placeProxies(records []lease.Node, csiNodes []*storagev1.CSINode, silent fu
 	return places
 }
 
+// Running returns the record that speaks for each node and driver, unless that proxy has stopped.
+// It leaves out what an earlier journal of the node left behind.
+func Running(records []lease.Node, silent func(lease.Node) bool) []lease.Node {
+	places := placeProxies(records, nil, silent)
+	running := make([]lease.Node, 0, len(places))
+	for _, at := range sortedPlaces(places) {
+		running = append(running, places[at])
+	}
+	return running
+}
+
 func sortedPlaces(places map[place]lease.Node) []place {
 	return slices.SortedFunc(maps.Keys(places), func(a, b place) int {
 		return cmp.Or(cmp.Compare(a.node, b.node), cmp.Compare(a.driver, b.driver))

@@ -19,30 +19,25 @@ type beat struct {
 	moved bool
 }
 
-// See takes in the proxies' records as they were at now, and forgets all others.
-func (p *Pulse) See(nodes []lease.Node, now time.Time) {
+// See takes in the proxies' records, read at some moment between asked and answered, and forgets all others.
+// A slow read does not count as silence.
+func (p *Pulse) See(nodes []lease.Node, asked, answered time.Time) {
 	beats := make(map[lease.NodeKey]beat, len(nodes))
 	for _, n := range nodes {
 		last, seen := p.beats[n.NodeKey]
 		if !seen || last.count != n.Beat {
-			last = beat{count: n.Beat, since: now, moved: seen}
+			last = beat{count: n.Beat, since: answered, moved: seen}
 		}
 		beats[n.NodeKey] = last
 	}
-	p.now, p.beats = now, beats
-}
-
-// StillFor returns how long the heartbeat was seen to stand still.
-func (p *Pulse) StillFor(n lease.Node) time.Duration {
-	last, seen := p.beats[n.NodeKey]
-	if !seen {
-		return 0
-	}
-	return p.now.Sub(last.since)
+	p.now, p.beats = asked, beats
 }
 
 // Silent reports whether the heartbeat was seen to stand still for too long.
-func (p *Pulse) Silent(n lease.Node) bool { return p.StillFor(n) > n.SilentAfter() }
+func (p *Pulse) Silent(n lease.Node) bool {
+	last, seen := p.beats[n.NodeKey]
+	return seen && last.count == n.Beat && p.now.Sub(last.since) > n.SilentAfter()
+}
 
 // Beating reports whether the heartbeat was seen to move lately. At first a proxy is neither this nor Silent.
 func (p *Pulse) Beating(n lease.Node) bool {

@@ -1,0 +1,55 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/csi-fence/csi-fence/fencing/admin"
+)
+
+// proseWidth is where sentences wrap. Commands never do, so that they can be pasted.
+const proseWidth = 110
+
+var severityColours = map[admin.Severity]colour{admin.Problem: red, admin.Warning: yellow}
+
+// writeFindings sets findings apart with blank lines if any has steps.
+func writeFindings(w io.Writer, findings []admin.Finding) {
+	for i, finding := range findings {
+		if i > 0 && len(finding.Next)+len(findings[i-1].Next) > 0 {
+			fmt.Fprintln(w)
+		}
+		label := string(finding.Severity) + ":"
+		fmt.Fprintln(w, severityColours[finding.Severity].paint(w, label), wrapped(finding.Message, len(label)+1, "  "))
+		for _, step := range finding.Next {
+			fmt.Fprintln(w, "  -", wrapped(step.Text, len("  - "), "    "))
+			switch {
+			case step.Manifest != "":
+				// Not indented, since a shell finds the end of a here-document only at the start of a line.
+				fmt.Fprintf(w, "      %s <<'EOF'\n%sEOF\n", printable(step.Command), step.Manifest)
+			case step.Command != "":
+				fmt.Fprintln(w, "     ", printable(step.Command))
+			}
+		}
+	}
+}
+
+// wrapped breaks text that starts at a column into lines, and indents those after the first.
+func wrapped(text string, column int, indent string) string {
+	var out strings.Builder
+	for i, word := range strings.Fields(text) {
+		word = printable(word)
+		switch {
+		case i == 0:
+		case column+1+len(word) > proseWidth:
+			out.WriteString("\n" + indent)
+			column = len(indent)
+		default:
+			out.WriteString(" ")
+			column++
+		}
+		out.WriteString(word)
+		column += len(word)
+	}
+	return out.String()
+}

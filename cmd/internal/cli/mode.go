@@ -1,0 +1,73 @@
+package cli
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// noOverride is the argument that leaves the mode to each proxy's --mode.
+const noOverride = "default"
+
+func newModeCommand() *cobra.Command {
+	var o operatorOptions
+	var driver string
+	var limit time.Duration
+	cmd := &cobra.Command{
+		Use:   "mode enforce|observe|default",
+		Short: "Switch the proxies between enforcing and only observing, with no restart",
+		Long: `Switch the proxies between enforcing and only observing, with no restart.
+
+In observe mode a proxy refuses nothing and stops nothing, so a second writer gets in.
+The mode overrides each proxy's --mode until "default" removes it.`,
+		Example: `  # The emergency exit: let every pod mount
+  csi-fence mode observe
+
+  # Enforce for one driver
+  csi-fence mode enforce --driver driver.longhorn.io`,
+		Args:      cobra.ExactArgs(1),
+		ValidArgs: []string{string(lease.ModeEnforce), string(lease.ModeObserve), noOverride},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			mode, err := lease.ParseMode(args[0])
+			if err != nil && !strings.EqualFold(args[0], noOverride) {
+				return fmt.Errorf("%q is not one of %v", args[0], cmd.ValidArgs)
+			}
+			op, err := o.connect(cmd)
+			if err != nil {
+				return err
+			}
+			if err := op.SetMode(cmd.Context(), mode, driver, limit); err != nil {
+				return err
+			}
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), modeReport(mode, driver))
+			return err
+		},
+	}
+	o.addFlags(cmd)
+	cmd.Flags().StringVar(&driver, "driver", "", "only this CSI driver; without it, all drivers, whatever was set for one")
+	addTimeoutFlag(cmd, &limit, "every proxy to report the mode")
+	return cmd
+}
+
+func addTimeoutFlag(cmd *cobra.Command, limit *time.Duration, what string) {
+	cmd.Flags().DurationVar(limit, "timeout", 2*time.Minute, "how long to wait for "+what+"; 0 waits for ever")
+}
+
+func modeReport(mode lease.Mode, driver string) string {
+	proxies := "Every proxy"
+	if driver != "" {
+		proxies += " of driver " + printable(driver)
+	}
+	switch mode {
+	case lease.ModeEnforce:
+		return proxies + " enforces."
+	case lease.ModeObserve:
+		return proxies + " only observes: a second writer is no longer kept out."
+	default:
+		return "The override is removed. csi-fence status --nodes shows each proxy's mode."
+	}
+}

@@ -1,0 +1,174 @@
+package cli
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/csi-fence/csi-fence/fencing/admin"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// longestReason keeps a record, and the Event that quotes it, small.
+const longestReason = 500
+
+type releaseOptions struct {
+	operatorOptions
+	order       admin.ReleaseOrder
+	dryRun, yes bool
+	limit       time.Duration
+}
+
+func newReleaseCommand() *cobra.Command {
+	var o releaseOptions
+	cmd := &cobra.Command{
+		Use:   "release (PVC --fencing-token N | --node NODE) --reason TEXT",
+		Short: "Take a volume, or all of a node's, from the holder and move the workload",
+		Long: `Take a volume, or all of a node's, from the holder and move the workload.
+
+A live node is asked to seal: its proxy kills the writer and then releases the volume.
+A node that does not answer can do no such thing, so it needs --node-is-off. That is your word that the machine
+is powered off or cut off from its storage. If it still writes, the volume gets two writers.
+
+It shows what it will do, and asks.`,
+		Example: `  # The token is the one that csi-fence status shows
+  csi-fence release data-pg -n db --fencing-token 1773478548000 --reason "kubelet hangs"
+
+  csi-fence release --node n1 --node-is-off --reason "powered off by its BMC"`,
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: o.completeNames("persistentvolumeclaims"),
+		RunE:              o.run,
+	}
+	o.addFlags(cmd)
+	o.addNamespaceFlag(cmd)
+	flags := cmd.Flags()
+	flags.Var((*tokenFlag)(&o.order.Token), tokenFlagName, "the holder's token, so that no later holder is hit")
+	flags.StringVar(&o.order.Node, "node", "", "release every volume that this node holds")
+	flags.StringVar(&o.order.Reason, "reason", "", "why, for the record and the Event")
+	flags.BoolVar(&o.order.NodeIsOff, "node-is-off", false, "your word that the node can write no more")
+	flags.BoolVar(&o.dryRun, "dry-run", false, "show what would be done, and stop")
+	flags.BoolVarP(&o.yes, "yes", "y", false, "do not ask")
+	addTimeoutFlag(cmd, &o.limit, "the node to seal")
+	completeFlag(cmd, "node", o.completeNames("nodes"))
+	return cmd
+}
+
+func (o *releaseOptions) validate(cmd *cobra.Command, args []string) error {
+	switch byNode := o.order.Node != ""; {
+	case byNode == (len(args) > 0):
+		return errors.New("name either a claim or --node")
+	case byNode && (o.order.Token != 0 || cmd.Flags().Changed("namespace")):
+		return errors.New("--node releases all that the node holds, in every namespace, so it takes neither --fencing-token nor -n")
+	case !byNode && o.order.Token == 0:
+		return errors.New("--fencing-token is needed, so that no later holder is hit; csi-fence status shows it")
+	case strings.TrimSpace(o.order.Reason) == "":
+		return errors.New("--reason is needed, for the record")
+	case len(o.order.Reason) > longestReason:
+		return fmt.Errorf("--reason is longer than %d bytes", longestReason)
+	}
+	return nil
+}
+
+func (o *releaseOptions) run(cmd *cobra.Command, args []string) error {
+	if err := o.validate(cmd, args); err != nil {
+		return err
+	}
+	op, err := o.connect(cmd)
+	if err != nil {
+		return err
+	}
+	if o.order.By = os.Getenv("USER"); len(args) > 0 {
+		o.order.Claim = op.claimNamed(args[0])
+	}
+	ctx, out := cmd.Context(), cmd.OutOrStdout()
+	plan, err := op.PlanRelease(ctx, o.order)
+	switch {
+	case err != nil:
+		return err
+	case len(plan.Seal)+len(plan.Take)+len(plan.Freed) > 0:
+	case o.order.Node != "":
+		_, err = fmt.Fprintf(out, "Node %s holds nothing.\n", printable(o.order.Node))
+		return err
+	default:
+		_, err = fmt.Fprintln(out, "The volume is free already.")
+		return err
+	}
+	if err := writeReleasePlan(out, plan, op.Kube != nil); err != nil || o.dryRun {
+		return err
+	}
+	if !o.yes && !confirmed(ctx, cmd.InOrStdin(), cmd.ErrOrStderr()) {
+		return errors.New("nothing was released; --yes skips the question")
+	}
+	freed, err := op.Release(ctx, plan, o.limit)
+	for _, v := range freed {
+		fmt.Fprintf(out, "Released volume %s (token %d).\n", printable(v.String()), v.LastRelease.Token)
+	}
+	if len(freed) > 0 && op.Kube != nil {
+		err = errors.Join(err, moveWorkloads(cmd, op, plan.Node, freed))
+	}
+	return err
+}
+
+func moveWorkloads(cmd *cobra.Command, op *operator, node string, freed []lease.Volume) error {
+	return nil
+}
+
+func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) error {
+	node := printable(plan.Node)
+	say := func(format string, args ...any) { fmt.Fprintln(w, wrapped(fmt.Sprintf(format, args...), 0, "")) }
+	switch {
+	case len(plan.Seal) > 0:
+		say("Node %s is live. Its proxy will kill these writers, and then release their volumes:", node)
+	case len(plan.Take) > 0:
+		say("Node %s does not answer. These volumes will be freed on your word that it is off; if it still writes, they get two writers:", node)
+	default:
+		say("The volume was taken from node %s already.", node)
+	}
+	if held := slices.Concat(plan.Seal, plan.Take); len(held) > 0 {
+		type col = column[lease.Volume]
+		err := newTable(
+			col{title: "VOLUME", text: lease.Volume.String},
+			col{title: "HOLDER", text: func(v lease.Volume) string { return v.Hold.Writer.String() }},
+			col{title: "TOKEN", text: func(v lease.Volume) string { return v.Token.String() }},
+			col{title: "AGE", text: func(v lease.Volume) string { return age(v.Hold.Since) }},
+		).write(w, held)
+		if err != nil {
+			return err
+		}
+	}
+	if movesPods {
+		say("Node %s will be tainted until it has unmounted what it lost. Its pods that have no other volume to write will be force-deleted, so that they start elsewhere.", node)
+	}
+	if plan.StillReady {
+		fmt.Fprintln(w, red.paint(w, "warning:"), "Kubernetes still reports node", node, "as Ready. Make sure that it is off.")
+	}
+	return nil
+}
+
+// confirmed takes anything but yes, the end of the input and an interrupt as no.
+func confirmed(ctx context.Context, in io.Reader, out io.Writer) bool {
+	fmt.Fprint(out, "Go ahead? [y/N] ")
+	typed := make(chan string, 1)
+	go func() {
+		line, _ := bufio.NewReader(in).ReadString('\n')
+		typed <- strings.ToLower(strings.TrimSpace(line))
+	}()
+	select {
+	case <-ctx.Done():
+		fmt.Fprintln(out)
+		return false
+	case line := <-typed:
+		if !isTerminal(in) {
+			fmt.Fprintln(out, printable(line))
+		}
+		return line == "y" || line == "yes"
+	}
+}

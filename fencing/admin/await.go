@@ -1,0 +1,98 @@
+package admin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+var errOutOfTime = errors.New("ran out of time")
+
+// poll calls try until it is done or fails. With a limit above zero it gives up, between two tries, with errOutOfTime.
+func poll(ctx context.Context, limit time.Duration, try func() (done bool, err error)) error {
+	for started := time.Now(); ; {
+		tried := time.Now()
+		if done, err := try(); done || err != nil {
+			return err
+		}
+		if limit > 0 && time.Since(started) >= limit {
+			return errOutOfTime
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		// The larger the cluster, the longer a try takes, and the more room it leaves for others.
+		case <-time.After(max(pollInterval, time.Since(tried))):
+		}
+	}
+}
+
+// takePulse reads every proxy's record, and shows it to pulse.
+func (c *Client) takePulse(ctx context.Context, pulse *verdict.Pulse) ([]lease.Node, error) {
+	asked := time.Now()
+	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
+	if err == nil {
+		pulse.See(nodes, asked, time.Now())
+	}
+	return nodes, err
+}
+
+// settle watches heartbeats until each proxy that matters is known to be beating, silent or stopped.
+func (c *Client) settle(ctx context.Context, pulse *verdict.Pulse, matter func([]lease.Node) []lease.Node) (nodes []lease.Node, err error) {
+	announced := false
+	err = poll(ctx, 0, func() (bool, error) {
+		if nodes, err = c.takePulse(ctx, pulse); err != nil {
+			return false, err
+		}
+		nodes = matter(nodes)
+		unsettled := slices.DeleteFunc(slices.Clone(nodes), pulse.Settled)
+		if len(unsettled) > 0 && !announced {
+			announced = true
+			c.Progress("Watching the heartbeat of " + someNodes(unsettled) + "...")
+		}
+		return len(unsettled) == 0, nil
+	})
+	return nodes, err
+}
+
+// awaitProxies waits until lagging returns no proxy. It fails, naming them, once all that are left are silent or time is up.
+func (c *Client) awaitProxies(ctx context.Context, limit time.Duration, toDo string, lagging func([]lease.Node, *verdict.Pulse) ([]lease.Node, error)) error {
+	var pulse verdict.Pulse
+	var behind []lease.Node
+	announced := false
+	err := poll(ctx, limit, func() (bool, error) {
+		nodes, err := c.takePulse(ctx, &pulse)
+		if err == nil {
+			behind, err = lagging(nodes, &pulse)
+		}
+		if len(behind) > 0 && !announced {
+			announced = true
+			c.Progress("Waiting for every proxy to " + toDo + "...")
+		}
+		return !slices.ContainsFunc(behind, func(n lease.Node) bool { return !pulse.Silent(n) }), err
+	})
+	switch {
+	case errors.Is(err, errOutOfTime):
+		return fmt.Errorf("after %s, the proxy has yet to %s on: %s", limit, toDo, strings.Join(nodeNames(behind), ", "))
+	case err == nil && len(behind) > 0:
+		return fmt.Errorf("the proxy is silent, and has yet to %s, on: %s", toDo, strings.Join(nodeNames(behind), ", "))
+	}
+	return err
+}
+
+func nodeNames(nodes []lease.Node) []string {
+	names := make([]string, len(nodes))
+	for i, n := range nodes {
+		names[i] = n.Node
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func someNodes(nodes []lease.Node) string { return verdict.Some("node", nodeNames(nodes)) }

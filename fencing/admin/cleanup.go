@@ -1,0 +1,147 @@
+package admin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/retry"
+
+	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/fencing/internal/mirror"
+	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// parallelWrites is how many requests a command that writes many objects has under way.
+const parallelWrites = 16
+
+// Removed counts what Cleanup took away.
+type Removed struct {
+	Records, Taints, Annotated int
+}
+
+// Cleanup removes all that csi-fence wrote into the store and the cluster. It is safe to repeat.
+// It refuses while a pod has wrappedLabel or a proxy's heartbeat moves, since a record that is gone reads as free.
+func (c *Client) Cleanup(ctx context.Context, wrappedLabel string) (removed Removed, err error) {
+	if err := c.needUnwrapped(ctx, wrappedLabel); err != nil {
+		return removed, err
+	}
+	// The proxies' records go first: without them the controller has nothing to taint or mirror.
+	for _, kind := range []lease.Kind{lease.KindNode, lease.KindVolume, lease.KindCluster} {
+		count, err := c.removeRecords(ctx, kind)
+		if removed.Records += count; err != nil {
+			return removed, err
+		}
+	}
+	if c.Kube == nil {
+		return removed, nil
+	}
+	if removed.Taints, err = c.removeTaints(ctx); err != nil {
+		return removed, err
+	}
+	removed.Annotated, err = c.removeMirror(ctx)
+	return removed, err
+}
+
+func (c *Client) needUnwrapped(ctx context.Context, wrappedLabel string) error {
+	const remedy = "unwrap the driver first, with csi-fence uninject or by taking it out of the chart's drivers, and let its pods restart"
+	if c.Kube != nil {
+		pods, err := list[corev1.Pod](ctx, c.Kube.CoreV1().Pods("").List, metav1.ListOptions{LabelSelector: wrappedLabel})
+		if err != nil {
+			return fmt.Errorf("look for wrapped pods: %w", err)
+		}
+		var names []string
+		for _, pod := range slices.DeleteFunc(pods, isFinished) {
+			names = append(names, pod.Namespace+"/"+pod.Name)
+		}
+		if len(names) > 0 {
+			return fmt.Errorf("nothing was removed, because the proxy is still in %s: %s", verdict.Some("pod", names), remedy)
+		}
+	}
+	var pulse verdict.Pulse
+	nodes, err := c.settle(ctx, &pulse, func(all []lease.Node) []lease.Node { return all })
+	if err != nil {
+		return err
+	}
+	if live := slices.DeleteFunc(nodes, func(n lease.Node) bool { return !pulse.Beating(n) }); len(live) > 0 {
+		return fmt.Errorf("nothing was removed, because a proxy still runs on %s: %s", someNodes(live), remedy)
+	}
+	return nil
+}
+
+func isFinished(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+func (c *Client) removeRecords(ctx context.Context, kind lease.Kind) (int, error) {
+	found, err := c.Store.List(ctx, lease.Filter{Kind: kind})
+	if err != nil {
+		return 0, err
+	}
+	return len(found), forEach(ctx, found, c.removeRecord)
+}
+
+func (c *Client) removeRecord(ctx context.Context, r lease.Record) (err error) {
+	for r.Exists() {
+		// A hand edit can leave the finalizer on a record that shows no journal.
+		if r.Name.Kind() == lease.KindVolume {
+			r.Revision, err = c.Store.Swap(ctx, lease.Record{Name: r.Name, Revision: r.Revision})
+		}
+		if err == nil {
+			err = c.Store.Delete(ctx, r.Name, r.Revision)
+		}
+		if !errors.Is(err, lease.ErrConflict) {
+			return err
+		}
+		if r, err = c.Store.Get(ctx, r.Name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Client) removeTaints(ctx context.Context) (int, error) {
+	isLost := func(taint corev1.Taint) bool { return taint.Key == fencing.LostTaint }
+	nodes, err := list[corev1.Node](ctx, c.Kube.CoreV1().Nodes().List, metav1.ListOptions{})
+	if err != nil {
+		return 0, err
+	}
+	nodes = slices.DeleteFunc(nodes, func(node *corev1.Node) bool { return !slices.ContainsFunc(node.Spec.Taints, isLost) })
+	return len(nodes), forEach(ctx, nodes, func(ctx context.Context, listed *corev1.Node) error {
+		return retry.RetryOnConflict(retry.DefaultRetry, func() error {
+			node, err := c.Kube.CoreV1().Nodes().Get(ctx, listed.Name, metav1.GetOptions{})
+			if err == nil {
+				node.Spec.Taints = slices.DeleteFunc(node.Spec.Taints, isLost)
+				_, err = c.Kube.CoreV1().Nodes().Update(ctx, node, metav1.UpdateOptions{})
+			}
+			return err
+		})
+	})
+}
+
+func (c *Client) removeMirror(ctx context.Context) (int, error) {
+	var claims []*corev1.PersistentVolumeClaim
+	var pods []*corev1.Pod
+	var group errgroup.Group
+	group.Go(listInto(ctx, &claims, c.Kube.CoreV1().PersistentVolumeClaims("").List))
+	group.Go(listInto(ctx, &pods, c.Kube.CoreV1().Pods("").List))
+	if err := group.Wait(); err != nil {
+		return 0, err
+	}
+	edits := mirror.Removal(claims, pods)
+	return len(edits), forEach(ctx, edits, func(ctx context.Context, edit mirror.Edit) error { return edit.Apply(ctx, c.Kube) })
+}
+
+func forEach[T any](ctx context.Context, items []T, do func(context.Context, T) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelWrites)
+	for _, item := range items {
+		group.Go(func() error { return do(ctx, item) })
+	}
+	return group.Wait()
+}

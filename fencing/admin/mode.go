@@ -1,0 +1,63 @@
+package admin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// SetMode overrides the mode of one driver or, if driver is empty, of all. An empty mode removes the override.
+// It returns once every proxy reports the mode.
+func (c *Client) SetMode(ctx context.Context, mode lease.Mode, driver string, limit time.Duration) error {
+	if mode != "" {
+		if err := c.needProxies(ctx, driver); err != nil {
+			return err
+		}
+	}
+	cluster, err := lease.Update(ctx, c.Store, lease.ClusterName, func(cluster *lease.Cluster) error {
+		switch {
+		case driver == "":
+			// The emergency exit must not be held shut by an older order for one driver.
+			cluster.Mode, cluster.DriverModes = mode, nil
+		case mode == "":
+			delete(cluster.DriverModes, driver)
+		case cluster.DriverModes == nil:
+			cluster.DriverModes = map[string]lease.Mode{driver: mode}
+		default:
+			cluster.DriverModes[driver] = mode
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	err = c.awaitProxies(ctx, limit, "report the mode", func(nodes []lease.Node, pulse *verdict.Pulse) ([]lease.Node, error) {
+		return slices.DeleteFunc(verdict.Running(nodes, pulse.Silent), func(n lease.Node) bool {
+			want := cluster.ModeFor(n.Driver)
+			return driver != "" && n.Driver != driver || want == "" || n.Mode == want
+		}), nil
+	})
+	if err != nil {
+		return fmt.Errorf("the mode is set, and each proxy follows it when it reaches the store; %w", err)
+	}
+	return nil
+}
+
+// needProxies keeps an order to the wrong store, or for a mistyped driver, from looking like a success.
+func (c *Client) needProxies(ctx context.Context, driver string) error {
+	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
+	switch {
+	case err != nil:
+		return err
+	case len(nodes) == 0:
+		return errors.New(noProxies)
+	case driver != "" && !slices.ContainsFunc(nodes, func(n lease.Node) bool { return n.Driver == driver }):
+		return fmt.Errorf("no proxy wraps driver %q; csi-fence status --nodes lists the drivers", driver)
+	}
+	return nil
+}

@@ -133,7 +133,9 @@ type Release struct {
 	Node    string    `json:"node"`
 	Journal JournalID `json:"journal"`
 	Writer  Pod       `json:"writer,omitzero"`
-	At      time.Time `json:"at"`
+	// Shared is that of the policy under which the token was held.
+	Shared bool      `json:"shared,omitempty"`
+	At     time.Time `json:"at"`
 }
 
 // HeldBy reports whether the proxy with this journal has the hold.
@@ -142,7 +144,8 @@ func (v Volume) HeldBy(journal JournalID) bool { return v.Hold != nil && v.Hold.
 // Released returns the held volume v, freed on these grounds.
 func (v Volume) Released(grounds Grounds, now time.Time) Volume {
 	v.LastRelease = &Release{
-		Grounds: grounds, Token: v.Token, Node: v.Hold.Node, Journal: v.Hold.Journal, Writer: v.Hold.Writer, At: now.UTC(),
+		Grounds: grounds, Token: v.Token, Node: v.Hold.Node, Journal: v.Hold.Journal, Writer: v.Hold.Writer,
+		Shared: v.Hold.Policy.Shared, At: now.UTC(),
 	}
 	v.Hold = nil
 	v.Sequence++

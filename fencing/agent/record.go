@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
-	"github.com/csi-fence/csi-fence/fencing/internal/rules"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
@@ -60,7 +59,7 @@ func (a *Agent) writeRecord(ctx context.Context, v *volume, next lease.Volume) (
 	if release := next.LastRelease; err == nil && release != last {
 		a.metrics.releases.WithLabelValues(string(release.Evidence)).Inc()
 		a.log.Info("released", "volume", next.Subject.String(), "pod", release.Writer.String(), "token", release.Token, "evidence", release.Evidence)
-		a.cluster.Announce(cluster.Event{Reason: cluster.EventReleased, Message: rules.ReleasedMessage(next), Volume: next.Subject})
+		a.cluster.Announce(cluster.ReleasedEvent(next))
 	}
 	return next, v.learn(next, err)
 }

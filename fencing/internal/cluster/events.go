@@ -4,14 +4,18 @@ import (
 	"context"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/record"
 
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
 	"github.com/csi-fence/csi-fence/lease"
 )
+
+const component = "csi-fence"
 
 // EventReason is the reason of an Event.
 type EventReason string
@@ -37,6 +41,11 @@ type Event struct {
 	// Volume has no claim in an Event that is for the pods alone.
 	Volume lease.Subject
 	Pods   []lease.Pod
+}
+
+// ReleasedEvent announces a record's last release.
+func ReleasedEvent(v lease.Volume) Event {
+	return Event{Reason: EventReleased, Message: rules.ReleasedMessage(v), Volume: v.Subject}
 }
 
 // Type returns corev1.EventTypeNormal or corev1.EventTypeWarning.
@@ -72,12 +81,24 @@ func NewEvents(ctx context.Context, client kubernetes.Interface, host string) Ev
 		SpamKeyFunc: func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.InvolvedObject.Name + e.Reason },
 	}))
 	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: client.CoreV1().Events("")})
-	return Events{broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "csi-fence", Host: host})}
+	return Events{broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component, Host: host})}
 }
 
 // Announce sends an Event to each of its objects.
 func (e Events) Announce(event Event) {
 	for _, object := range event.Objects() {
 		e.recorder.Event(object, event.Type(), string(event.Reason), event.Message)
+	}
+}
+
+// AnnounceNow is for a command, which would be gone before the background had sent anything.
+// An Event that fails is lost, as any may be.
+func AnnounceNow(ctx context.Context, client kubernetes.Interface, event Event) {
+	now := metav1.Now()
+	for _, object := range event.Objects() {
+		_, _ = client.CoreV1().Events(object.Namespace).Create(ctx, &corev1.Event{
+			ObjectMeta: metav1.ObjectMeta{GenerateName: component + "-"}, InvolvedObject: *object, Source: corev1.EventSource{Component: component},
+			Type: event.Type(), Reason: string(event.Reason), Message: event.Message, Count: 1, FirstTimestamp: now, LastTimestamp: now,
+		}, metav1.CreateOptions{})
 	}
 }

@@ -1,0 +1,56 @@
+package cli
+
+import (
+	"context"
+	"log/slog"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/csi-fence/csi-fence/fencing/controller"
+)
+
+type controllerOptions struct {
+	daemonOptions
+	webhook    webhookOptions
+	controller controller.Config
+}
+
+func newControllerCommand() *cobra.Command {
+	var o controllerOptions
+	cmd := &cobra.Command{
+		Use:   "controller",
+		Short: "Release the volumes of lost nodes on evidence, move their pods, and inject the sidecar",
+		Example: `  # The chart runs two. One leads, and both serve the webhook
+  csi-fence controller --lease-namespace csi-fence-system`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd.Context(), o.logger(cmd.ErrOrStderr())) },
+	}
+	flags := cmd.Flags()
+	o.addFlags(flags)
+	o.webhook.addFlags(flags)
+	flags.BoolVar(&o.controller.TrustOutOfService, "trust-out-of-service", true, "release the volumes of a silent node that is tainted out-of-service")
+	flags.BoolVar(&o.controller.TrustNodeDeletion, "trust-node-deletion", false, "release the volumes of a silent node whose Node is deleted")
+	return cmd
+}
+
+func (o *controllerOptions) run(ctx context.Context, log *slog.Logger) (err error) {
+	registry, config := newRegistry(), o.controller
+	config.Namespace, config.Log, config.Metrics = o.store.namespace, log, registry
+	if config.Kubernetes, err = o.kubernetes(); err != nil {
+		return err
+	}
+	if config.Store, err = o.store.open(o.restConfig); err != nil {
+		return err
+	}
+	stopHTTP, err := o.serveHTTP(ctx, log, registry, func() bool { return ctx.Err() == nil })
+	if err != nil {
+		return err
+	}
+	defer stopHTTP() //nolint:errcheck // The process is ending.
+
+	group, running := errgroup.WithContext(ctx)
+	group.Go(func() error { return controller.Run(running, config) })
+	group.Go(func() error { return o.webhook.run(running, config.Kubernetes, o.store.namespace, log) })
+	return group.Wait()
+}

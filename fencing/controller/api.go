@@ -1,0 +1,137 @@
+package controller
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/util/retry"
+
+	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+)
+
+// api is control.Kubernetes on a real API server.
+type api struct {
+	client   kubernetes.Interface
+	view     func() (rules.View, bool)
+	announce func(cluster.Event)
+}
+
+func (a api) View() (rules.View, bool)     { return a.view() }
+func (a api) Announce(event cluster.Event) { a.announce(event) }
+
+func (a api) CurrentNode(ctx context.Context, name string) (rules.Node, bool, error) {
+	node, err := a.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
+		return rules.Node{}, false, unlessGone(err)
+	}
+	return nodeOf(node), true, nil
+}
+
+// nodePatch is a merge patch that applies to one version of a Node. An update would drop the fields that this build does not know.
+type nodePatch struct {
+	Metadata struct {
+		ResourceVersion string `json:"resourceVersion"`
+	} `json:"metadata"`
+	Spec struct {
+		Taints *[]corev1.Taint `json:"taints,omitempty"`
+	} `json:"spec,omitzero"`
+	Status struct {
+		VolumesInUse *[]corev1.UniqueVolumeName `json:"volumesInUse,omitempty"`
+	} `json:"status,omitzero"`
+}
+
+func (a api) patchNode(ctx context.Context, name string, edit func(*corev1.Node, *nodePatch) (changed bool), subresources ...string) error {
+	return unlessGone(retry.RetryOnConflict(retry.DefaultRetry, func() error {
+		node, err := a.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+		var patch nodePatch
+		if err != nil || !edit(node, &patch) {
+			return err
+		}
+		patch.Metadata.ResourceVersion = node.ResourceVersion
+		data, err := json.Marshal(patch)
+		if err == nil {
+			_, err = a.client.CoreV1().Nodes().Patch(ctx, name, types.MergePatchType, data, metav1.PatchOptions{}, subresources...)
+		}
+		return err
+	}))
+}
+
+// SetTaint never uses the out-of-service taint, which would let Kubernetes move volumes that nothing has fenced.
+func (a api) SetTaint(ctx context.Context, name string, tainted bool) error {
+	return a.patchNode(ctx, name, func(node *corev1.Node, patch *nodePatch) bool {
+		was := slices.ContainsFunc(node.Spec.Taints, isLostTaint)
+		taints := slices.DeleteFunc(node.Spec.Taints, isLostTaint)
+		if tainted {
+			taints = append(taints, corev1.Taint{Key: fencing.LostTaint, Effect: corev1.TaintEffectNoSchedule})
+		}
+		patch.Spec.Taints = &taints
+		return was != tainted
+	})
+}
+
+// Remove marks the pod Failed first. A finalizer can keep the object, and only a terminal pod lets go of its volumes.
+func (a api) Remove(ctx context.Context, pod rules.Pod) error {
+	if !pod.Terminal {
+		// The server refuses to change a UID, which makes it a precondition.
+		patch := fmt.Appendf(nil, `{"metadata":{"uid":%q},"status":{"phase":"Failed","reason":"VolumeLost","message":"csi-fence took this pod's volume from its node."}}`, pod.UID)
+		_, err := a.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
+		if unlessGone(err) != nil && !apierrors.IsInvalid(err) && !apierrors.IsConflict(err) {
+			return err
+		}
+	}
+	return a.deletePod(ctx, pod, new(int64(0)))
+}
+
+func (a api) Delete(ctx context.Context, pod rules.Pod) error { return a.deletePod(ctx, pod, nil) }
+
+func (a api) deletePod(ctx context.Context, pod rules.Pod, grace *int64) error {
+	options := metav1.DeleteOptions{GracePeriodSeconds: grace, Preconditions: metav1.NewUIDPreconditions(string(pod.UID))}
+	return unlessReplaced(a.client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, options))
+}
+
+// Detach first says for kubelet that the volume is no longer in use. The attach-detach controller then acts at once,
+// where it would notice a deleted VolumeAttachment only at its next sync. A kubelet that returns writes its own list again.
+func (a api) Detach(ctx context.Context, name string, detachment rules.Detachment) error {
+	if err := a.patchNode(ctx, name, func(node *corev1.Node, patch *nodePatch) bool {
+		before := len(node.Status.VolumesInUse)
+		inUse := slices.DeleteFunc(node.Status.VolumesInUse, func(volume corev1.UniqueVolumeName) bool {
+			key, csi := inUseKey(volume)
+			return csi && key == detachment.Volume
+		})
+		patch.Status.VolumesInUse = &inUse
+		return len(inUse) != before
+	}, "status"); err != nil {
+		return err
+	}
+	for _, attachment := range detachment.Attachments {
+		options := metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(attachment.UID)}
+		if err := unlessReplaced(a.client.StorageV1().VolumeAttachments().Delete(ctx, attachment.Name, options)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func unlessGone(err error) error {
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
+// unlessReplaced takes a failed UID precondition for success: the object that was meant is gone.
+func unlessReplaced(err error) error {
+	if apierrors.IsConflict(err) {
+		return nil
+	}
+	return unlessGone(err)
+}

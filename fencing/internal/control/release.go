@@ -1,0 +1,121 @@
+package control
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// promiseTick is the most that the controller adds to a failover, twice: in seeing the last heartbeat, and its end.
+const promiseTick = 250 * time.Millisecond
+
+func (c *Controller) watchPromises(ctx context.Context) time.Duration {
+	r, _, synced := c.records()
+	ping, cancel := context.WithTimeout(ctx, longestGap)
+	defer cancel()
+	_, err := c.Store.Get(ping, lease.ClusterName)
+	if errors.Is(ping.Err(), context.DeadlineExceeded) {
+		c.Store.Redial()
+	}
+	c.heartbeats.observe(r.Nodes, c.Now(), synced && err == nil)
+	if synced && err == nil && c.Leading() {
+		for _, n := range r.Nodes {
+			if taking, due := rules.PromiseRanOut(n, r.HeldBy(n.NodeKey), c.heartbeats.quiet(n)); due {
+				c.take(ctx, taking)
+			}
+		}
+	}
+	if slices.ContainsFunc(r.Nodes, func(n lease.Node) bool { return n.Promise != nil && !n.Fenced }) {
+		return promiseTick
+	}
+	return 2 * promiseTick
+}
+
+func (c *Controller) take(ctx context.Context, t rules.Taking) {
+	if !c.attempt(ctx, "mark node "+t.Node.Node, func(ctx context.Context) error {
+		_, err := lease.Put(ctx, c.Store, t.Node)
+		return err
+	}) {
+		return
+	}
+	c.Log.Warn("taking volumes from a node", "node", t.Node.Node, "driver", t.Node.Driver, "evidence", t.Grounds.Evidence, "volumes", len(t.Volumes))
+	var releases errgroup.Group
+	releases.SetLimit(callsAtOnce)
+	for _, v := range t.Volumes {
+		releases.Go(func() error {
+			c.attempt(ctx, "release "+v.Subject.String(), func(ctx context.Context) error { return c.release(ctx, v, t.Grounds) })
+			return nil
+		})
+	}
+	_ = releases.Wait() // attempt has logged each failure.
+	c.hurry()
+}
+
+func (c *Controller) release(ctx context.Context, v lease.Volume, grounds lease.Grounds) error {
+	v, err := lease.Put(ctx, c.Store, v.Released(grounds, c.WallClock()))
+	if err != nil {
+		return err
+	}
+	c.metrics.releases.WithLabelValues(string(grounds.Evidence)).Inc()
+	c.Log.Info("released", "volume", v.Subject.String(), "token", v.Token, "evidence", grounds.Evidence)
+	c.Kubernetes.Announce(cluster.ReleasedEvent(v))
+	return nil
+}
+
+// releaseDeclaredDead asks the API server again before it believes that a node is dead.
+func (c *Controller) releaseDeclaredDead(ctx context.Context, r rules.Records, view rules.View) {
+	for _, n := range r.Nodes {
+		witness, held := c.witness(n, view), r.HeldBy(n.NodeKey)
+		if _, due := rules.DeclaredDead(n, held, witness, c.Trust); !due {
+			continue
+		}
+		current := c.attempt(ctx, "read node "+n.Node, func(ctx context.Context) (err error) {
+			witness.Node, witness.Exists, err = c.Kubernetes.CurrentNode(ctx, n.Node)
+			return err
+		})
+		if taking, due := rules.DeclaredDead(n, held, witness, c.Trust); current && due {
+			c.take(ctx, taking)
+		}
+	}
+}
+
+func (c *Controller) witness(n lease.Node, view rules.View) rules.Witness {
+	node, exists := view.Nodes[n.Node]
+	return rules.Witness{Quiet: c.heartbeats.quiet(n), Node: node, Exists: exists, SilentBefore: c.memory.bothSilent[n.NodeKey]}
+}
+
+// askForSeals has the proxy stop the writers that a dead or hung kubelet does not.
+func (c *Controller) askForSeals(ctx context.Context, r rules.Records, view rules.View) {
+	users := map[lease.Ref][]rules.Pod{}
+	for _, pod := range view.Pods {
+		for _, use := range pod.Claims {
+			claim := lease.Ref{Namespace: pod.Namespace, Name: use.Name}
+			users[claim] = append(users[claim], pod)
+		}
+	}
+	defer c.memory.overstays.sweep()
+	for _, n := range r.Nodes {
+		// The time of a node that was away starts when it is back, so that its kubelet gets the first chance.
+		if c.witness(n, view).Silent(n) {
+			continue
+		}
+		for _, v := range r.HeldBy(n.NodeKey) {
+			overstay, ok := rules.Overstays(v, n, users[v.Claim], r.Cluster)
+			if !ok || c.memory.overstays.lasted(tokenOf(v), c.heartbeats.now()) < overstay.After || !overstay.Awaited {
+				continue
+			}
+			c.attempt(ctx, "ask for the seal of "+v.Subject.String(), func(ctx context.Context) error {
+				c.Log.Warn("asking for a seal", "volume", v.Subject.String(), "node", n.Node, "token", v.Token)
+				_, err := lease.Put(ctx, c.Store, v.AskedToSeal(overstay.Grounds))
+				return err
+			})
+		}
+	}
+}

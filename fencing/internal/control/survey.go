@@ -1,0 +1,115 @@
+package control
+
+import (
+	"context"
+	"maps"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// memory is what one survey leaves for the next. Losing it only makes the controller wait again.
+type memory struct {
+	bothSilent map[lease.NodeKey]bool
+	overstays  stopwatches[heldToken]
+	unused     stopwatches[heldToken]
+	windows    stopwatches[string]
+	cycles     stopwatches[lease.PodUID]
+	yields     []yield
+	announced  map[lease.PodUID]rules.Instant
+}
+
+type heldToken struct {
+	volume lease.VolumeKey
+	token  lease.Token
+}
+
+func tokenOf(v lease.Volume) heldToken { return heldToken{v.VolumeKey, v.Token} }
+
+// stopwatches time conditions for as long as each round finds them again.
+type stopwatches[K comparable] struct{ last, current map[K]rules.Instant }
+
+func (s *stopwatches[K]) lasted(condition K, now rules.Instant) time.Duration {
+	since, running := s.last[condition]
+	if !running {
+		since = now
+	}
+	if s.current == nil {
+		s.current = map[K]rules.Instant{}
+	}
+	s.current[condition] = since
+	return now.Sub(since)
+}
+
+// sweep ends a round.
+func (s *stopwatches[K]) sweep() { s.last, s.current = s.current, nil }
+
+func (c *Controller) survey(ctx context.Context) time.Duration {
+	r, damaged, haveRecords := c.records()
+	view, haveView := c.Kubernetes.View()
+	if !haveRecords || !haveView {
+		return hurriedSurvey
+	}
+	bothSilent := map[lease.NodeKey]bool{}
+	for _, n := range r.Nodes {
+		w := c.witness(n, view)
+		bothSilent[n.NodeKey] = w.BothSilent(n) || !w.Exists && w.SilentBefore && w.Silent(n)
+	}
+	c.metrics.count(r, damaged, c.heartbeats.quiet)
+	if !c.Leading() {
+		c.memory = memory{bothSilent: bothSilent}
+		return surveyEvery
+	}
+	c.memory.bothSilent = bothSilent
+
+	c.releaseDeclaredDead(ctx, r, view)
+	c.moveWorkloads(ctx, r, view)
+	c.askForSeals(ctx, r, view)
+	c.breakCycles(ctx, r, view)
+	c.updateCluster(ctx, r, view)
+	c.collect(ctx, r, view)
+	if c.Now() < rules.Instant(c.hurryUntil.Load()) {
+		return hurriedSurvey
+	}
+	return surveyEvery
+}
+
+// updateCluster tells the proxies whether to promise, and ends a maintenance window whose time is up.
+func (c *Controller) updateCluster(ctx context.Context, r rules.Records, view rules.View) {
+	defer c.memory.windows.sweep()
+	next := r.Cluster
+	next.Failover = rules.Findings(r, view, c.heartbeats.quiet)
+	if window := next.Maintenance; window != nil && c.memory.windows.lasted(window.ID, c.heartbeats.now()) >= window.For {
+		next.Maintenance = nil
+	}
+	if next.Maintenance == r.Cluster.Maintenance && maps.Equal(next.Failover, r.Cluster.Failover) {
+		return
+	}
+	if c.attempt(ctx, "update the cluster's record", func(ctx context.Context) error {
+		_, err := lease.Put(ctx, c.Store, next)
+		return err
+	}) {
+		c.Log.Info("updated the cluster's record", "failover", next.Failover, "maintenance", next.Maintenance != nil)
+	}
+}
+
+// collect deletes records of no further use. A token outlives its record, since the clock is its floor.
+func (c *Controller) collect(ctx context.Context, r rules.Records, view rules.View) {
+	defer c.memory.unused.sweep()
+	remove := func(name lease.Name, revision lease.Revision) {
+		if c.attempt(ctx, "collect "+string(name), func(ctx context.Context) error { return c.Store.Delete(ctx, name, revision) }) {
+			c.Log.Info("collected a record", "record", name)
+		}
+	}
+	for _, v := range rules.UnusedVolumes(r, view) {
+		if c.memory.unused.lasted(tokenOf(v), c.heartbeats.now()) >= rules.CollectAfter {
+			remove(v.Name(), v.Revision)
+		}
+	}
+	for _, n := range r.Nodes {
+		if rules.Retired(n, r, view, c.heartbeats.quiet) {
+			remove(n.Name(), n.Revision)
+		}
+	}
+}

@@ -1,0 +1,92 @@
+package rules
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// Cycle is pods that have never started, each waiting for a volume that the next one has won.
+type Cycle struct {
+	// Pods are sorted from the youngest.
+	Pods []Pod
+	// Victim is the youngest that something owns and will replace, if there is one.
+	Victim *Pod
+	// Yields are the volumes that the victim has won.
+	Yields []lease.Volume
+}
+
+// Cycles finds the deadlocks among pods with more than one volume.
+func Cycles(r Records, view View) []Cycle {
+	var pods []Pod
+	for _, pod := range view.Pods {
+		if pod.Active() && pod.Pending && pod.Node != "" && len(pod.Claims) > 1 {
+			pods = append(pods, pod)
+		}
+	}
+	slices.SortFunc(pods, func(a, b Pod) int { return cmp.Or(b.Created.Compare(a.Created), cmp.Compare(b.UID, a.UID)) })
+
+	held := make([][]lease.Volume, len(pods))
+	winners := map[lease.Name][]int{}
+	for i, pod := range pods {
+		for _, use := range pod.Claims {
+			v, _ := r.Volume(view.Claims[lease.Ref{Namespace: pod.Namespace, Name: use.Name}])
+			if v.Hold == nil || v.Hold.Policy.Shared && use.ReadOnly {
+				continue
+			}
+			held[i] = append(held[i], v)
+			if won(pod, v) {
+				winners[v.Name()] = append(winners[v.Name()], i)
+			}
+		}
+	}
+	waitsFor := func(i int) (others []int) {
+		for _, v := range held[i] {
+			if !won(pods[i], v) {
+				others = append(others, winners[v.Name()]...)
+			}
+		}
+		return others
+	}
+
+	var cycles []Cycle
+	taken := map[int]bool{}
+	for start := range pods {
+		members := pathBack(start, start, waitsFor, map[int]bool{})
+		if len(members) == 0 || slices.ContainsFunc(members, func(i int) bool { return taken[i] }) {
+			continue
+		}
+		slices.Sort(members)
+		var cycle Cycle
+		for _, i := range members {
+			taken[i], cycle.Pods = true, append(cycle.Pods, pods[i])
+			if cycle.Victim == nil && pods[i].OwnerKind != "" {
+				cycle.Victim = &pods[i]
+				cycle.Yields = slices.DeleteFunc(slices.Clone(held[i]), func(v lease.Volume) bool { return !won(pods[i], v) })
+			}
+		}
+		cycles = append(cycles, cycle)
+	}
+	return cycles
+}
+
+func won(pod Pod, v lease.Volume) bool {
+	return v.Hold.Node == pod.Node && (v.Hold.Writer.UID == "" || v.Hold.Writer.UID == pod.UID || !pod.Writes(v.Claim))
+}
+
+// pathBack returns the vertices of a path from one to goal, or none.
+func pathBack(from, goal int, next func(int) []int, seen map[int]bool) []int {
+	seen[from] = true
+	for _, to := range next(from) {
+		if to == goal {
+			return []int{from}
+		}
+		if !seen[to] {
+			if path := pathBack(to, goal, next, seen); path != nil {
+				return append(path, from)
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,128 @@
+package rules
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// assumedInterval is the heartbeat interval of a proxy that has no record to tell its own.
+const assumedInterval = 12 * time.Second
+
+// Taking is the controller's decision to take volumes from a proxy that cannot be asked.
+// Node is written first. That compare-and-swap proves that no heartbeat has come since the decision.
+type Taking struct {
+	Node    lease.Node
+	Volumes []lease.Volume
+	Grounds lease.Grounds
+}
+
+func taking(n lease.Node, volumes []lease.Volume, grounds lease.Grounds) Taking {
+	n.Lost = slices.Clone(n.Lost)
+	for _, v := range volumes {
+		if !slices.Contains(n.Lost, v.Name()) {
+			n.Lost = append(n.Lost, v.Name())
+		}
+	}
+	return Taking{Node: n, Volumes: volumes, Grounds: grounds}
+}
+
+// PromiseRanOut fences a proxy whose heartbeat has stood still for quiet, and takes the auto volumes of that epoch.
+// A volume with a higher epoch was resumed after this record was read.
+func PromiseRanOut(n lease.Node, held []lease.Volume, quiet time.Duration) (Taking, bool) {
+	if n.Promise == nil || !n.Fenced && quiet < n.Promise.RunsOutAfter() {
+		return Taking{}, false
+	}
+	covered := slices.DeleteFunc(slices.Clone(held), func(v lease.Volume) bool {
+		return v.Hold.Policy.Failover != lease.FailoverAuto || v.Hold.Epoch > n.Epoch
+	})
+	news := !n.Fenced || len(covered) > 0
+	n.Fenced = true
+	reason := fmt.Sprintf("no heartbeat for %s", n.Promise.RunsOutAfter())
+	return taking(n, covered, lease.Grounds{Evidence: lease.EvidencePromiseRanOut, Reason: reason}), news
+}
+
+// Trust says whose word the controller takes that a node is dead.
+type Trust struct{ OutOfService, NodeDeletion bool }
+
+// Witness is what the controller has seen of one proxy's node.
+type Witness struct {
+	// Quiet is how long the proxy's heartbeat has stood still.
+	Quiet  time.Duration
+	Node   Node
+	Exists bool
+	// SilentBefore is whether both heartbeats had stopped while the Node still existed.
+	SilentBefore bool
+}
+
+// Silent reports whether the proxy's heartbeats have stopped.
+func (w Witness) Silent(n lease.Node) bool { return w.Quiet >= n.SilentAfter() }
+
+// BothSilent reports whether kubelet's have too.
+func (w Witness) BothSilent(n lease.Node) bool {
+	return w.Exists && w.Node.KubeletSilent && w.Silent(n)
+}
+
+// DeclaredDead takes the volumes of a node that somebody has declared dead. Those under a promise wait for it:
+// the declaration may be wrong, and the promise is not.
+func DeclaredDead(n lease.Node, held []lease.Volume, w Witness, trust Trust) (Taking, bool) {
+	var grounds lease.Grounds
+	switch {
+	case trust.OutOfService && w.Node.OutOfService && w.BothSilent(n):
+		grounds = lease.Grounds{Evidence: lease.EvidenceDeclaredDead, Reason: "the node is tainted out-of-service, and kubelet and the proxy are silent"}
+	case trust.NodeDeletion && !w.Exists && w.SilentBefore && w.Silent(n):
+		grounds = lease.Grounds{Evidence: lease.EvidenceNodeDeleted, Reason: "the Node was deleted after kubelet and the proxy fell silent"}
+	default:
+		return Taking{}, false
+	}
+	volumes := slices.DeleteFunc(slices.Clone(held), func(v lease.Volume) bool {
+		return n.Promise != nil && v.Hold.Policy.Failover == lease.FailoverAuto
+	})
+	return taking(n, volumes, grounds), len(volumes) > 0
+}
+
+const (
+	// assumedGrace is for a pod whose object is gone, and its grace period with it.
+	assumedGrace = 30 * time.Second
+	// kubeletMargin is for a kubelet that is alive and has only just killed the pod.
+	kubeletMargin = 10 * time.Second
+)
+
+// Overstay is a writer that was deleted and has not been stopped.
+type Overstay struct {
+	// After is how long that may last before the controller asks for a seal, if the volume is Awaited by another pod.
+	After   time.Duration
+	Awaited bool
+	Grounds lease.Grounds
+}
+
+// Overstays reports whether a volume's writers have all been deleted, on a node whose proxy could be asked to seal.
+// users are the pods that have the volume's claim, on any node.
+func Overstays(v lease.Volume, holder lease.Node, users []Pod, cluster lease.Cluster) (Overstay, bool) {
+	hold := v.Hold
+	if hold.Seal != nil || cluster.Maintenance != nil || holder.Mode != lease.ModeEnforce || holder.Stopped ||
+		v.Claim.Name == "" || hasNote(holder, lease.NoteReleasing, v.Name()) || hold.Policy.Scope == lease.ScopePod && hold.Writer.UID == "" {
+		return Overstay{}, false
+	}
+	grace, writers := assumedGrace, 0
+	overstay := Overstay{Grounds: lease.Grounds{Evidence: lease.EvidenceSealed, Reason: "its pod was deleted, and kubelet did not stop it"}}
+	for _, pod := range users {
+		writer := pod.UID == hold.Writer.UID || hold.Writer.UID == "" && pod.Node == hold.Node
+		switch {
+		case !writer:
+			overstay.Awaited = overstay.Awaited || pod.Active() && pod.Pending && pod.Writes(v.Claim)
+		case !pod.Deleted && (!pod.Terminal || hold.Writer.UID != ""):
+			return Overstay{}, false
+		case pod.Deleted:
+			if writers++; writers == 1 || pod.Grace > grace {
+				grace = pod.Grace
+			}
+			// A StatefulSet makes the successor only once this pod is gone.
+			overstay.Awaited = overstay.Awaited || pod.OwnerKind == "StatefulSet"
+		}
+	}
+	overstay.After = grace + kubeletMargin
+	return overstay, true
+}

@@ -1,0 +1,104 @@
+package rules
+
+import (
+	"slices"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// Move is what it takes to bring the workloads of a node's lost volumes back elsewhere, in this order.
+// Each step is safe to repeat, and none of them is evidence: the gate decides who writes.
+type Move struct {
+	Node string
+	// Remove are marked Failed and force-deleted. Their only writable volumes are no longer this node's.
+	Remove []Pod
+	// Delete have another volume, and a kubelet that can stop them properly.
+	Delete []Pod
+	// Stranded have another volume that nothing has fenced, so they stay.
+	Stranded []Pod
+	Detach   []Detachment
+}
+
+// Detachment takes a volume off a node that cannot say it has unmounted it.
+type Detachment struct {
+	Volume      lease.VolumeKey
+	Attachments []Attachment
+}
+
+// LostByNode returns the volumes that have left each node and may still be mounted there.
+func LostByNode(r Records) map[string][]lease.Volume {
+	lost := map[string][]lease.Volume{}
+	for _, n := range r.Nodes {
+		for _, name := range n.Lost {
+			if v, exists := r.Volume(name); exists && (v.Hold == nil || v.Hold.Node != n.Node) {
+				lost[n.Node] = append(lost[n.Node], v)
+			}
+		}
+	}
+	return lost
+}
+
+// PlanMove decides what to do about the pods and attachments of volumes that a node has lost.
+func PlanMove(node string, lost []lease.Volume, r Records, view View) Move {
+	move := Move{Node: node}
+	kubeletAlive := func(v lease.Volume) bool {
+		n, exists := view.Nodes[node]
+		return exists && !n.KubeletSilent && slices.ContainsFunc(r.Nodes, func(proxy lease.Node) bool {
+			return proxy.Node == node && ReportsSeal(proxy, v.Name())
+		})
+	}
+	var staying []Pod
+	for _, pod := range view.Pods {
+		if pod.Node != node || pod.Terminal && (!pod.Deleted || pod.Grace == 0) {
+			continue
+		}
+		i := slices.IndexFunc(lost, func(v lease.Volume) bool { return pod.Writes(v.Claim) || pod.Uses(v.Claim) && !wasShared(v) })
+		switch {
+		case i < 0:
+			staying = append(staying, pod)
+		case !writesAnother(pod, lost, r, view):
+			move.Remove = append(move.Remove, pod)
+		case !kubeletAlive(lost[i]):
+			move.Stranded, staying = append(move.Stranded, pod), append(staying, pod)
+		case !pod.Deleted:
+			move.Delete = append(move.Delete, pod)
+		}
+	}
+	for _, v := range lost {
+		if kubeletAlive(v) || slices.ContainsFunc(staying, func(pod Pod) bool { return pod.Uses(v.Claim) }) {
+			continue
+		}
+		detachment := Detachment{Volume: v.VolumeKey}
+		for _, attachment := range view.Attachments {
+			if attachment.Node == node && attachment.PV == v.PV {
+				detachment.Attachments = append(detachment.Attachments, attachment)
+			}
+		}
+		if len(detachment.Attachments) > 0 || slices.Contains(view.Nodes[node].InUse, v.VolumeKey) {
+			move.Detach = append(move.Detach, detachment)
+		}
+	}
+	return move
+}
+
+// ReportsSeal reports whether the proxy has told of sealing a volume, which one that is cut off cannot do.
+func ReportsSeal(proxy lease.Node, volume lease.Name) bool {
+	return hasNote(proxy, lease.NoteSealed, volume)
+}
+
+// wasShared reports whether the volume's readers need no hold, and so have lost nothing.
+func wasShared(v lease.Volume) bool {
+	return v.Hold != nil && v.Hold.Policy.Shared || v.LastRelease != nil && v.LastRelease.Shared
+}
+
+// writesAnother reports whether the pod may be writing a persistent volume that its node has not lost.
+func writesAnother(pod Pod, lost []lease.Volume, r Records, view View) bool {
+	return slices.ContainsFunc(pod.Claims, func(use ClaimUse) bool {
+		claim := lease.Ref{Namespace: pod.Namespace, Name: use.Name}
+		if use.ReadOnly || use.Ephemeral || slices.ContainsFunc(lost, func(v lease.Volume) bool { return v.Claim == claim }) {
+			return false
+		}
+		v, _ := r.Volume(view.Claims[claim])
+		return v.Hold == nil || v.Hold.Node == pod.Node
+	})
+}

@@ -21,6 +21,7 @@ import (
 
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
 	"github.com/csi-fence/csi-fence/fencing/internal/control"
+	"github.com/csi-fence/csi-fence/fencing/internal/mirror"
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
 	"github.com/csi-fence/csi-fence/lease"
 )
@@ -65,7 +66,7 @@ func Run(ctx context.Context, config Config) error {
 		config.Log.Info("leading")
 		terms.Add(1)
 		context.AfterFunc(term, func() { terms.Add(-1) })
-		//MIRROR
+		mirror.Run(term, config.Kubernetes, watched.factory, &engine.Records, config.Log)
 	})
 }
 

@@ -34,6 +34,9 @@ func watchCluster(ctx context.Context, client kubernetes.Interface) watched {
 		factory: factory, nodes: core.Nodes().Informer(), pods: core.Pods().Informer(), pvs: core.PersistentVolumes().Informer(),
 		csiNodes: storage.CSINodes().Informer(), attachments: storage.VolumeAttachments().Informer(),
 	}
+	// These two are the mirror's. Started by it, they would stop for good with the first term as leader.
+	core.PersistentVolumeClaims().Informer()
+	storage.StorageClasses().Informer()
 	factory.Start(ctx.Done())
 	return w
 }

@@ -67,6 +67,7 @@ func newRootCommand() *cobra.Command {
 		newModeCommand(),
 		newCleanupCommand(),
 		newProxyCommand(),
+		newControllerCommand(),
 		newVersionCommand(),
 		newInjectCommand(),
 		newUninjectCommand(),

@@ -119,7 +119,7 @@ func (m *Machine) candidates() iter.Seq2[string, string] {
 
 func (m *Machine) readOnly(path string) bool {
 	mounts, err := m.mountsAt(path)
-	return err == nil && len(mounts) > 0 && slices.Contains(strings.Split(mounts[0].Options, ","), "ro")
+	return err == nil && len(mounts) > 0 && slices.Contains(strings.Split(mounts[len(mounts)-1].Options, ","), "ro")
 }
 
 // Forgotten reports whether kubelet has removed what it keeps beside a path, and so will not ask to undo it.

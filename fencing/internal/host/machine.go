@@ -51,8 +51,7 @@ func (m *Machine) Mounted(path string) (bool, error) {
 		return false, fmt.Errorf("the proxy cannot see kubelet's directory: %w", err)
 	}
 	mounts, err := m.mountsAt(path)
-	// Some drivers stage into a subdirectory. A target has to be the mount point itself.
-	if err != nil || len(mounts) > 0 && (parsed.Pod == "" || filepath.Base(mounts[0].Mountpoint) == filepath.Base(path)) {
+	if err != nil || len(mounts) > 0 {
 		return err == nil, err
 	}
 	// Some publish a device node or a symlink.
@@ -63,8 +62,10 @@ func (m *Machine) Mounted(path string) (bool, error) {
 	return err == nil && info.Mode()&(fs.ModeSymlink|fs.ModeDevice) != 0, err
 }
 
-// mountsAt returns the mounts at path, then those below it.
+// mountsAt returns the mounts at path, the lowest first. Some drivers stage into a subdirectory, so for a staging path
+// those below it follow.
 func (m *Machine) mountsAt(path string) ([]*mountinfo.Info, error) {
+	staging := filesystemStaging.MatchString(path) || blockStaging.MatchString(path)
 	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -85,7 +86,7 @@ func (m *Machine) mountsAt(path string) ([]*mountinfo.Info, error) {
 		if !ok {
 			break
 		}
-		if below == "" || below[0] == '/' {
+		if below == "" || staging && below[0] == '/' {
 			found = append(found, mount)
 		}
 	}

@@ -49,22 +49,28 @@ func ownFilesystem(paths []string, ours, nodes []*mountinfo.Info) (*mountinfo.In
 			whole++
 		}
 	}
-	stranger := slices.IndexFunc(slices.Concat(ours, nodes), func(mount *mountinfo.Info) bool {
-		return deviceOf(mount) == deviceOf(first) && !belongs(mount.Mountpoint, true)
+	strangers := slices.DeleteFunc(slices.Concat(ours, nodes), func(mount *mountinfo.Info) bool {
+		return deviceOf(mount) != deviceOf(first) || belongs(mount.Mountpoint, true)
 	})
 	switch {
-	case whole == 0 && stranger >= 0:
+	case whole == 0 && slices.ContainsFunc(strangers, outlastsPods):
 		return nil, nil // A directory on a disk that the node keeps mounted.
 	case whole < len(onDisk):
 		return nil, fmt.Errorf("%w: the volume is a directory of it, and it may hold others", ErrUnsealable)
-	case stranger >= 0:
-		return nil, fmt.Errorf("%w: it is also mounted at %q", ErrUnsealable, slices.Concat(ours, nodes)[stranger].Mountpoint)
+	case len(strangers) > 0:
+		return nil, fmt.Errorf("%w: it is also mounted at %q", ErrUnsealable, strangers[0].Mountpoint)
 	case first.FSType != "ext4" && first.FSType != "xfs":
 		return nil, fmt.Errorf("%w: it is %s, not ext4 or XFS", ErrUnsealable, first.FSType)
 	case !slices.ContainsFunc(nodes, func(mount *mountinfo.Info) bool { return deviceOf(mount) == deviceOf(first) }):
 		return nil, fmt.Errorf("%w: the node's mount table does not show it, so --host-proc is not the node's", ErrUnsealable)
 	}
 	return first, nil
+}
+
+// outlastsPods is false for another volume's mount: if that goes first, this volume's unmount is the last, and writes.
+func outlastsPods(mount *mountinfo.Info) bool {
+	_, err := parseEither(mount.Mountpoint)
+	return err != nil
 }
 
 // belongsTo tells whether a mount point is one of paths, below one, or, if asked, a subPath of one.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
+	"unicode/utf8"
 
 	"github.com/csi-fence/csi-fence/lease"
 )
@@ -54,7 +55,7 @@ func parseEither(path string) (Path, error) {
 }
 
 func parse(path string, filesystem, block *regexp.Regexp, kind, example string) (Path, error) {
-	if len(path) <= maxPathBytes && path == filepath.Clean(path) {
+	if len(path) <= maxPathBytes && utf8.ValidString(path) && path == filepath.Clean(path) {
 		for _, layout := range []*regexp.Regexp{block, filesystem} {
 			match := layout.FindStringSubmatch(path)
 			if match == nil {

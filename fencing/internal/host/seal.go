@@ -100,10 +100,13 @@ func (m *Machine) unmark(pod lease.PodUID, marker string) error {
 // It blocks for as long as the storage does.
 func (m *Machine) Quiesce(v Volume) error {
 	own, guardErr := m.ownFilesystem(v)
+	if own != nil && isReadOnly(own) && exists(m.readOnlyMarker(v)) {
+		return nil // An earlier proxy did it. If that one also shut it down, a flush would fail for ever.
+	}
 	if err := m.flush(v); err != nil || own == nil {
 		return cmp.Or(guardErr, err)
 	}
-	if slices.Contains(strings.Split(own.VFSOptions, ","), "ro") {
+	if isReadOnly(own) {
 		return nil
 	}
 	if err := touch(m.readOnlyMarker(v)); err != nil {
@@ -112,8 +115,13 @@ func (m *Machine) Quiesce(v Volume) error {
 	return setReadOnly(own, true)
 }
 
+func isReadOnly(superblock *mountinfo.Info) bool {
+	return slices.Contains(strings.Split(superblock.VFSOptions, ","), "ro")
+}
+
 // ShutDown makes sure that a volume writes nothing more, even when it is unmounted. It cannot be undone.
 // It does not flush a filesystem first: if the volume was lost unsealed, what is still in memory must stay there.
+// Only XFS is then wholly silent. An ext4 that was not quiesced drops its file data, and still writes some metadata.
 func (m *Machine) ShutDown(v Volume) error {
 	own, err := m.ownFilesystem(v)
 	if own == nil {

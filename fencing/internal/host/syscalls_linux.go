@@ -13,8 +13,9 @@ import (
 )
 
 const (
-	// FS_IOC_SHUTDOWN and FS_SHUTDOWN_FLAGS_NOLOGFLUSH, which ext4 and XFS share.
+	// FS_IOC_SHUTDOWN with its flags DEFAULT and NOLOGFLUSH, which ext4 and XFS share.
 	ioctlShutDown   = 0x8004587d
+	shutDownCleanly = 0
 	shutDownNoFlush = 2
 )
 
@@ -111,7 +112,12 @@ func setReadOnly(mount *mountinfo.Info, readOnly bool) error {
 }
 
 func shutDown(mount *mountinfo.Info) error {
-	err := onFilesystem(mount, func(fd int) error { return unix.IoctlSetPointerInt(fd, ioctlShutDown, shutDownNoFlush) })
+	how := shutDownNoFlush
+	if mount.FSType == "ext4" && isReadOnly(mount) {
+		// There is nothing to flush. The other way aborts the journal, which writes its superblock over the next holder's.
+		how = shutDownCleanly
+	}
+	err := onFilesystem(mount, func(fd int) error { return unix.IoctlSetPointerInt(fd, ioctlShutDown, how) })
 	// A mounted filesystem's root is in memory, so EIO for it means that it is shut down already.
 	if err != nil && !errors.Is(err, unix.EIO) {
 		return fmt.Errorf("shut down %q: %w", mount.Mountpoint, err)

@@ -1,0 +1,142 @@
+//go:build e2e
+
+package cluster
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	config "k8s.io/client-go/tools/clientcmd/api"
+	"k8s.io/client-go/util/cert"
+)
+
+// daemon is a process of the control plane.
+type daemon struct {
+	cmd    *exec.Cmd
+	exited chan struct{}
+}
+
+func (d *daemon) kill() {
+	_ = d.cmd.Process.Kill() // it may have ended already
+	<-d.exited
+}
+
+func spawn(cmd *exec.Cmd, logPath string) (*daemon, error) {
+	log, err := os.OpenFile(logPath, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	cmd.Stdout, cmd.Stderr = log, log
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	d := &daemon{cmd: cmd, exited: make(chan struct{})}
+	go func() {
+		_ = cmd.Wait() // its log says why
+		close(d.exited)
+	}()
+	return d, nil
+}
+
+func (c *Cluster) startDaemon(t testing.TB, name, program string, args ...string) *daemon {
+	t.Helper()
+	cmd := exec.Command(program, args...)
+	cmd.Env = append(os.Environ(), "GOGC=300") // CPU is scarcer than memory
+	d, err := spawn(cmd, filepath.Join(c.logs, name+".log"))
+	Must(t, err)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.daemons = append(c.daemons, d)
+	return d
+}
+
+func (c *Cluster) startControlPlane() {
+	t := c.t
+	Must(t, c.writeCredentials())
+	var err error
+	c.Config, err = clientcmd.BuildConfigFromFlags("", c.Kubeconfig)
+	Must(t, err)
+	c.Config.QPS, c.Config.WarningHandler = -1, rest.NoWarnings{}
+	c.Interface, err = kubernetes.NewForConfig(c.Config)
+	Must(t, err)
+
+	c.startEtcd(t, "etcd", 2379)
+	c.StartAPI(t)
+	common := []string{"--kubeconfig=" + c.Kubeconfig, "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"}
+	c.startDaemon(t, "scheduler", "kube-scheduler", common...)
+	c.startDaemon(t, "controllers", "kube-controller-manager", append(common,
+		"--service-account-private-key-file="+c.path("api.key"), "--root-ca-file="+c.path("api.crt"),
+		"--flex-volume-plugin-dir="+c.path("flex"), "--pvclaimbinder-sync-period=2s",
+		"--node-monitor-period=1s", "--node-monitor-grace-period=12s", "--node-eviction-rate=10")...)
+}
+
+// StartStore starts an etcd that the API server does not use, and returns its URL.
+func (c *Cluster) StartStore(t testing.TB) string { return c.startEtcd(t, "store", 2479) }
+
+func (c *Cluster) startEtcd(t testing.TB, name string, port int) string {
+	url, peer := fmt.Sprintf("http://%s:%d", c.Address(), port), fmt.Sprintf("http://%s:%d", c.Address(), port+1)
+	c.startDaemon(t, name, "etcd", "--data-dir="+c.path(name), "--listen-client-urls="+url, "--advertise-client-urls="+url,
+		"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--initial-cluster=default="+peer)
+	return url
+}
+
+// StartAPI starts the API server, and returns when it is ready.
+func (c *Cluster) StartAPI(t testing.TB) {
+	t.Helper()
+	c.api = c.startDaemon(t, "apiserver", "kube-apiserver", "--etcd-servers=http://"+c.Address()+":2379",
+		"--bind-address="+c.Address(), "--advertise-address="+c.Address(), "--secure-port=443",
+		"--service-cluster-ip-range="+c.address(0, 0)+"/25", "--cert-dir="+c.path("certs"),
+		"--tls-cert-file="+c.path("api.crt"), "--tls-private-key-file="+c.path("api.key"),
+		"--token-auth-file="+c.path("tokens.csv"), "--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction",
+		"--service-account-issuer=https://kubernetes.default.svc", "--service-account-key-file="+c.path("api.key"),
+		"--service-account-signing-key-file="+c.path("api.key"), "--allow-privileged", "--kubelet-preferred-address-types=InternalIP",
+		"--enable-aggregator-routing") // reach webhooks at their pods, since no Service address is routed
+	Eventually(t, "the API server", func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+		defer cancel()
+		return c.Discovery().RESTClient().Get().AbsPath("/readyz").Do(ctx).Error()
+	})
+}
+
+// StopAPI kills the API server.
+func (c *Cluster) StopAPI() { c.api.kill() }
+
+func (c *Cluster) writeCredentials() error {
+	certificate, key, err := cert.GenerateSelfSignedCertKey("kubernetes", []net.IP{net.ParseIP(c.Address())}, nil)
+	if err != nil {
+		return err
+	}
+	var tokens strings.Builder
+	user := func(file, name, group string) error {
+		token := rand.Text()
+		fmt.Fprintf(&tokens, "%s,%s,%[2]s,%s\n", token, name, group)
+		return clientcmd.WriteToFile(config.Config{
+			Clusters:       map[string]*config.Cluster{"e2e": {Server: "https://" + c.Address(), CertificateAuthorityData: certificate}},
+			AuthInfos:      map[string]*config.AuthInfo{name: {Token: token}},
+			Contexts:       map[string]*config.Context{"e2e": {Cluster: "e2e", AuthInfo: name}},
+			CurrentContext: "e2e",
+		}, file)
+	}
+	c.Kubeconfig = c.path("admin.conf")
+	err = user(c.Kubeconfig, "admin", "system:masters")
+	for _, node := range c.Nodes {
+		err = errors.Join(err, user(node.path("kubelet.conf"), "system:node:"+node.Name, "system:nodes"))
+	}
+	return errors.Join(err,
+		os.WriteFile(c.path("api.crt"), certificate, 0o600),
+		os.WriteFile(c.path("api.key"), key, 0o600),
+		os.WriteFile(c.path("tokens.csv"), []byte(tokens.String()), 0o600))
+}

@@ -1,0 +1,311 @@
+//go:build e2e
+
+package cluster
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+	core "k8s.io/api/core/v1"
+	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-fence/csi-fence/e2e/internal/sandbox"
+	"github.com/csi-fence/csi-fence/e2e/internal/watchdog"
+)
+
+// Watchdog returns the path, on every node, of one of its watchdog devices.
+func Watchdog(number int) string { return fmt.Sprint(watchdogDir, "/watchdog", number) }
+
+// Node is one machine. Its /var/lib outlasts a loss of power.
+type Node struct {
+	Name    string
+	cluster *Cluster
+	index   int
+	resets  atomic.Int32
+
+	mu          sync.Mutex
+	init        *daemon // nil while the power is off
+	watchdogs   *watchdog.Board
+	partitioned bool
+	booted      time.Time
+}
+
+func (n *Node) path(elem ...string) string { return n.cluster.path(n.Name, filepath.Join(elem...)) }
+
+func (n *Node) logs() string { return filepath.Join(n.cluster.logs, n.Name) }
+
+// id names the node's link and cgroup.
+func (n *Node) id() string { return n.cluster.name() + n.Name }
+
+func (n *Node) address() string { return n.cluster.address(0, 128+n.index) }
+
+// VarLib returns where the test sees a path under the node's /var/lib, without the mounts that the node has made there.
+func (n *Node) VarLib(elem ...string) string { return n.path("lib", filepath.Join(elem...)) }
+
+func (n *Node) install(images []string) error {
+	for _, dir := range []string{n.VarLib(), n.path("watchdog"), n.path("cni"), filepath.Join(n.logs(), "log")} {
+		if err := os.MkdirAll(dir, 0o755); err != nil {
+			return err
+		}
+	}
+	if err := errors.Join(n.writeConfig(), ip("route add %s/24 via %s", n.cluster.address(n.index, 0), n.address())); err != nil {
+		return err
+	}
+	if err := n.boot(); err != nil {
+		return err
+	}
+	for _, image := range images {
+		if err := n.importImage(image); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (n *Node) importImage(tarball string) error {
+	socket := fmt.Sprintf("/proc/%d/root/run/containerd/containerd.sock", n.init.cmd.Process.Pid)
+	if err := poll(func() error { _, err := os.Stat(socket); return err }); err != nil {
+		return err
+	}
+	return sandbox.Command("ctr", "--address", socket, "--namespace", "k8s.io", "images", "import", tarball)
+}
+
+// Boot powers the node on. It does not wait for kubelet.
+func (n *Node) Boot(t testing.TB) {
+	t.Helper()
+	Must(t, n.boot())
+}
+
+func (n *Node) boot() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.init != nil {
+		return fmt.Errorf("%s is already on", n.Name)
+	}
+	config, err := json.Marshal(nodeConfig{Name: n.Name, Dir: n.path(), Logs: n.logs(), Address: n.address(), Gateway: n.cluster.Address()})
+	if err != nil {
+		return err
+	}
+	if n.watchdogs, err = watchdog.Mount(n.path("watchdog"), n.reset); err != nil {
+		return err
+	}
+	defer unix.Unmount(n.path("watchdog"), unix.MNT_DETACH) //nolint:errcheck // the node has its own copy by then
+	n.cluster.SAN.Connect(n.Name)
+
+	cmd := exec.Command("/proc/self/exe")
+	cmd.Args = []string{"init"}
+	cmd.Env = append(os.Environ(), nodeEnv+"="+string(config))
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags:   unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC,
+		Unshareflags: unix.CLONE_NEWNS,
+	}
+	wired, err := cmd.StdinPipe()
+	if err != nil {
+		return err
+	}
+	defer wired.Close()
+	if n.init, err = spawn(cmd, filepath.Join(n.logs(), "init.log")); err != nil {
+		return err
+	}
+	n.booted = time.Now()
+	return errors.Join(
+		sandbox.Cgroup(n.id()).Add(cmd.Process.Pid),
+		ip("link add %s up type veth peer name eth0 address 02:00:00:00:01:%02x netns %d", n.id(), n.index, cmd.Process.Pid),
+		n.plug())
+}
+
+// PowerOff ends every process and mount of the node at once. What it had not yet written to the SAN is lost.
+func (n *Node) PowerOff(t testing.TB) {
+	t.Helper()
+	Must(t, n.powerOff())
+}
+
+func (n *Node) powerOff() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.init == nil {
+		return nil
+	}
+	n.watchdogs.PowerOff()
+	// The order keeps a dying node from saying goodbye, and its pods from seeing an I/O error.
+	err := ip("link set %s nomaster", n.id())
+	_ = n.init.cmd.Process.Kill()
+	n.cluster.SAN.Disconnect(n.Name)
+	_ = ip("link del %s", n.id()) // or it has gone with the node's namespace
+	<-n.init.exited
+	n.init = nil
+	return errors.Join(err, sandbox.Detach(n.cluster.ImageSuffix(n.Name)), sandbox.Cgroup(n.id()).Remove())
+}
+
+// reset is what a watchdog does, except that the node stays off until the test boots it.
+func (n *Node) reset() {
+	n.cluster.t.Logf("%s: the watchdog of %s ran out", time.Now().Format(time.TimeOnly), n.Name)
+	if err := n.powerOff(); err != nil {
+		n.cluster.t.Error(err)
+	}
+	n.resets.Add(1)
+}
+
+// Resets counts the times that a watchdog has powered the node off.
+func (n *Node) Resets() int { return int(n.resets.Load()) }
+
+// Partition drops all of the node's packets. Its pods run on, and still reach their storage.
+func (n *Node) Partition(t testing.TB) {
+	t.Helper()
+	Must(t, n.setPartitioned(true))
+}
+
+// Heal ends a partition.
+func (n *Node) Heal(t testing.TB) {
+	t.Helper()
+	Must(t, n.setPartitioned(false))
+}
+
+func (n *Node) setPartitioned(partitioned bool) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.partitioned = partitioned
+	if n.init == nil {
+		return nil
+	}
+	return n.plug()
+}
+
+func (n *Node) plug() error {
+	if n.partitioned {
+		return ip("link set %s nomaster", n.id())
+	}
+	return ip("link set %s master %s", n.id(), n.cluster.name())
+}
+
+// StopKubelet kills kubelet. Containers and mounts stay.
+func (n *Node) StopKubelet(t testing.TB) {
+	t.Helper()
+	n.orderKubelet(t, stopKubelet, false)
+}
+
+// StartKubelet undoes StopKubelet.
+func (n *Node) StartKubelet(t testing.TB) {
+	t.Helper()
+	n.orderKubelet(t, startKubelet, true)
+}
+
+// RestartKubelet kills kubelet and starts it again.
+func (n *Node) RestartKubelet(t testing.TB) {
+	t.Helper()
+	n.StopKubelet(t)
+	n.StartKubelet(t)
+}
+
+func (n *Node) orderKubelet(t testing.TB, order os.Signal, wantRunning bool) {
+	t.Helper()
+	n.mu.Lock()
+	init := n.init
+	n.mu.Unlock()
+	if init == nil {
+		t.Fatalf("%s is off", n.Name)
+	}
+	Must(t, init.cmd.Process.Signal(order))
+	Eventually(t, "kubelet to obey", func() error {
+		if running := len(n.processes("kubelet\x00--config")) > 0; running != wantRunning {
+			return fmt.Errorf("running is %t", running)
+		}
+		return nil
+	})
+}
+
+// Signal signals the node's processes whose command line starts with these words. There must be one.
+func (n *Node) Signal(t testing.TB, signal syscall.Signal, command ...string) {
+	t.Helper()
+	pids := n.processes(strings.Join(command, "\x00"))
+	if len(pids) == 0 {
+		t.Fatalf("%s does not run %q", n.Name, command)
+	}
+	for _, pid := range pids {
+		Must(t, syscall.Kill(pid, signal))
+	}
+}
+
+// processes looks at the sandbox's /proc, which shows nothing else on the machine.
+func (n *Node) processes(prefix string) []int {
+	var pids []int
+	dirs, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range dirs {
+		if command, _ := os.ReadFile(dir + "/cmdline"); !strings.HasPrefix(string(command), prefix) {
+			continue
+		}
+		cgroups, _ := os.ReadFile(dir + "/cgroup")
+		if text := string(cgroups); strings.Contains(text, "/"+n.id()+"/") || strings.Contains(text, "/"+n.id()+"\n") {
+			pid, _ := strconv.Atoi(filepath.Base(dir))
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// Mounts returns the node's mount table.
+func (n *Node) Mounts() (string, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.init == nil {
+		return "", nil
+	}
+	table, err := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", n.init.cmd.Process.Pid))
+	return string(table), err
+}
+
+// AwaitReady returns once the node has reported Ready since it last booted, and Kubernetes has lifted its own taints.
+func (n *Node) AwaitReady(t testing.TB) {
+	t.Helper()
+	n.mu.Lock()
+	booted := n.booted.Truncate(time.Second)
+	n.mu.Unlock()
+	n.Await(t, "to be Ready", func(node *core.Node) bool {
+		for _, taint := range node.Spec.Taints {
+			if taint.Key == core.TaintNodeNotReady || taint.Key == core.TaintNodeUnreachable {
+				return false
+			}
+		}
+		ready := readiness(node)
+		return ready.Status == core.ConditionTrue && !ready.LastHeartbeatTime.Time.Before(booted)
+	})
+}
+
+// AwaitUnreachable returns once Kubernetes has noticed that the node is silent.
+func (n *Node) AwaitUnreachable(t testing.TB) {
+	t.Helper()
+	n.Await(t, "to be unreachable", func(node *core.Node) bool { return readiness(node).Status == core.ConditionUnknown })
+}
+
+// Await returns once the Node object is as wanted.
+func (n *Node) Await(t testing.TB, what string, wanted func(*core.Node) bool) {
+	t.Helper()
+	Eventually(t, n.Name+" "+what, func() error {
+		node, err := n.cluster.CoreV1().Nodes().Get(t.Context(), n.Name, meta.GetOptions{})
+		if err == nil && !wanted(node) {
+			err = fmt.Errorf("Ready is %q, and the taints are %v", readiness(node).Status, node.Spec.Taints)
+		}
+		return err
+	})
+}
+
+func readiness(node *core.Node) core.NodeCondition {
+	for _, condition := range node.Status.Conditions {
+		if condition.Type == core.NodeReady {
+			return condition
+		}
+	}
+	return core.NodeCondition{}
+}

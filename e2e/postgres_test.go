@@ -1,0 +1,168 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	_ "embed"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	core "k8s.io/api/core/v1"
+	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-fence/csi-fence/e2e/internal/writelog"
+)
+
+//go:embed testdata/postgres.sh
+var postgresScript string
+
+// postgresPod returns a pod, named as the volume, that runs PostgreSQL on it.
+func (v *volume) postgresPod(options ...podOption) *core.Pod {
+	return v.writerPod(v.name, append(options, running(postgresScript))...)
+}
+
+// A load inserts rows through every server of one app that will have it, and remembers those that were acknowledged.
+type load struct {
+	volume *volume
+	stop   func()
+
+	mu           sync.Mutex
+	acknowledged writelog.Log
+	sessions     map[writelog.Writer]context.CancelFunc
+	addresses    map[writelog.Writer]string
+}
+
+func (v *volume) startLoad(t testing.TB) *load {
+	ctx, cancel := context.WithCancel(t.Context())
+	var running sync.WaitGroup
+	l := &load{volume: v, sessions: map[writelog.Writer]context.CancelFunc{}, addresses: map[writelog.Writer]string{}}
+	l.stop = func() {
+		cancel()
+		running.Wait()
+	}
+	t.Cleanup(l.stop)
+	running.Go(func() {
+		for ; ctx.Err() == nil; time.Sleep(300 * time.Millisecond) {
+			pods, err := v.site.CoreV1().Pods(namespace).List(ctx, meta.ListOptions{LabelSelector: "app=" + v.name})
+			if err != nil {
+				continue // sessions outlast an outage of the API server
+			}
+			l.mu.Lock()
+			for _, pod := range pods.Items {
+				server := writelog.Writer{Pod: pod.Name, UID: string(pod.UID), Node: pod.Spec.NodeName}
+				if pod.Status.PodIP != "" && l.sessions[server] == nil {
+					session, hangUp := context.WithCancel(ctx)
+					l.sessions[server], l.addresses[server] = hangUp, pod.Status.PodIP
+					running.Go(func() { l.insert(session, server, pod.Status.PodIP) })
+				}
+			}
+			l.mu.Unlock()
+		}
+	})
+	return l
+}
+
+func psql(ctx context.Context, address string, args ...string) *exec.Cmd {
+	connection := "host=" + address + " user=db dbname=postgres connect_timeout=2 sslmode=disable"
+	return exec.CommandContext(ctx, "psql", append([]string{"--no-psqlrc", "--no-align", "--tuples-only", "--set=ON_ERROR_STOP=1", connection}, args...)...)
+}
+
+// insert holds one session until it breaks.
+func (l *load) insert(ctx context.Context, server writelog.Writer, address string) {
+	defer func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.sessions[server]()
+		delete(l.sessions, server)
+	}()
+	cmd := psql(ctx, address)
+	statements, _ := cmd.StdinPipe() // these fail only as Start does
+	replies, _ := cmd.StdoutPipe()
+	if cmd.Start() != nil {
+		return
+	}
+	defer cmd.Wait() //nolint:errcheck // sessions are meant to break
+	defer statements.Close()
+	for lines := bufio.NewScanner(replies); ; time.Sleep(50 * time.Millisecond) {
+		row := writelog.Entry{Writer: server, UnixNano: time.Now().UnixNano()}
+		// A pod's address is used again by later pods, so each server vouches for its own name.
+		fmt.Fprintf(statements, "insert into writes select %d, '%s', '%s', '%s' where current_setting('cluster_name') = '%[3]s';\n",
+			row.UnixNano, row.Pod, row.UID, row.Node)
+		if !lines.Scan() || lines.Text() != "INSERT 0 1" {
+			return
+		}
+		l.mu.Lock()
+		l.acknowledged = append(l.acknowledged, row)
+		l.mu.Unlock()
+	}
+}
+
+// hangUp ends the session that keeps a terminating server from shutting down.
+func (l *load) hangUp(server writelog.Writer) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if hangUp := l.sessions[server]; hangUp != nil {
+		hangUp()
+	}
+}
+
+func (l *load) history() writelog.Log {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.acknowledged)
+}
+
+// awaitRows returns a server, other than these, once it has acknowledged this many more rows.
+func (l *load) awaitRows(t testing.TB, count int, not ...writelog.Writer) writelog.Writer {
+	t.Helper()
+	var found writelog.Writer
+	seen := len(l.history())
+	eventually(t, fmt.Sprintf("%d rows in %s from any server but %v", count, l.volume.name, not), func() error {
+		rows := map[writelog.Writer]int{}
+		for _, row := range l.history()[seen:] {
+			if rows[row.Writer]++; rows[row.Writer] >= count && !slices.Contains(not, row.Writer) {
+				found = row.Writer
+				return nil
+			}
+		}
+		return fmt.Errorf("rows so far: %v", rows)
+	})
+	return found
+}
+
+// finish ends the load, and returns the rows that a server has and those that were acknowledged.
+func (l *load) finish(t testing.TB, server writelog.Writer) (stored, acknowledged writelog.Log) {
+	t.Helper()
+	l.stop()
+	table, err := psql(t.Context(), l.addresses[server], "--field-separator= ", "--command=select * from writes order by nanos").CombinedOutput()
+	if err != nil {
+		t.Fatalf("read the rows: %v: %s", err, table)
+	}
+	for line := range strings.Lines(string(table)) {
+		var row writelog.Entry
+		_, err := fmt.Sscan(line, &row.UnixNano, &row.Pod, &row.UID, &row.Node)
+		must(t, err)
+		stored = append(stored, row)
+	}
+	// A partition can hold back the reply to a row that was committed before it.
+	return stored, slices.SortedFunc(slices.Values(l.history()), func(a, b writelog.Entry) int { return cmp.Compare(a.UnixNano, b.UnixNano) })
+}
+
+// judge checks that no two servers took rows at once, that the last has them all, and that their nodes wrote in turn.
+func (l *load) judge(t testing.TB, servers ...writelog.Writer) {
+	t.Helper()
+	stored, acknowledged := l.finish(t, servers[len(servers)-1])
+	t.Logf("%d rows acknowledged, %d of them lost", len(acknowledged), len(writelog.Lost(stored, acknowledged)))
+	if err := writelog.Judge(stored, acknowledged); err != nil {
+		t.Error(err)
+	}
+	l.volume.wantTurns(t, acknowledged, servers)
+}

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
@@ -69,6 +70,18 @@ func StartEtcd(t testing.TB, scheme string, flags ...string) string {
 		return err == nil && conn.Close() == nil
 	})
 	return address
+}
+
+// Compact discards all of an etcd's history.
+func Compact(t testing.TB, config clientv3.Config) {
+	t.Helper()
+	client, err := clientv3.New(config)
+	must(t, err)
+	defer client.Close()
+	now, err := client.Get(t.Context(), "any key")
+	must(t, err)
+	_, err = client.Compact(t.Context(), now.Header.Revision)
+	must(t, err)
 }
 
 func lookPath(t testing.TB, program string) string {

@@ -1,0 +1,144 @@
+package journal
+
+import (
+	"bytes"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+var (
+	noon      = time.Date(2026, 12, 25, 12, 0, 0, 0, time.UTC)
+	somePod   = lease.Pod{Ref: lease.Ref{Namespace: "db", Name: "pg-0"}, UID: "0b1f"}
+	someKey   = lease.NodeKey{Driver: "nfs.example", Node: "n1", Journal: "j1"}
+	someEntry = rules.Entry{
+		Subject: lease.Subject{VolumeKey: lease.VolumeKey{Driver: "nfs.example", ID: "server#<share>/a"}, PV: "pv-1", Claim: lease.Ref{Namespace: "db", Name: "data"}},
+		Policy:  lease.Policy{Scope: lease.ScopePod, Failover: lease.FailoverAuto},
+		Token:   1798200000000, Writer: somePod, Since: noon, Claiming: true, Seal: rules.SealPromise, Reclaimed: "/k/old",
+		Mounts: []rules.Mount{
+			{Path: "/k/staging", State: rules.Mounted, Since: noon},
+			{Path: "/k/target", Pod: somePod, ReadOnly: true, State: rules.InDoubt, Since: noon},
+		},
+	}
+	someStanding = rules.Standing{
+		Terms:    &lease.Promise{SelfFenceAfter: 15 * time.Second, WatchdogTimeout: 10 * time.Second},
+		Deadline: rules.Instant(time.Hour), Boot: "boot-1", Epoch: 3, Mode: lease.ModeObserve,
+	}
+)
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func open(t *testing.T, dir string) *Journal {
+	t.Helper()
+	j, err := Open(t.Context(), dir)
+	must(t, err)
+	t.Cleanup(func() { must(t, j.Close()) })
+	return j
+}
+
+// The fixture is what format 1 wrote. It never changes: every later version has to open it.
+func TestAJournalOfFormat1Opens(t *testing.T) {
+	dir := t.TempDir()
+	must(t, os.CopyFS(dir, os.DirFS("testdata/format1")))
+	j := open(t, dir)
+	key, keyErr := j.Identity()
+	standing, standingErr := j.Standing()
+	names, namesErr := j.Volumes()
+	entry, entryErr := j.Load(someEntry.Name())
+	must(t, errors.Join(keyErr, standingErr, namesErr, entryErr))
+	if diff := cmp.Diff(someKey, key) + cmp.Diff(someStanding, standing) + cmp.Diff([]lease.Name{someEntry.Name()}, names) + cmp.Diff(someEntry, entry); diff != "" {
+		t.Fatal(diff)
+	}
+}
+
+func TestWhatIsSavedIsThereAfterARestart(t *testing.T) {
+	dir := t.TempDir()
+	first := open(t, dir)
+	key, err := first.Create("nfs.example", "n1")
+	must(t, errors.Join(err, first.Save(someEntry), first.Close()))
+
+	second := open(t, dir)
+	again, keyErr := second.Identity()
+	entry, entryErr := second.Load(someEntry.Name())
+	if must(t, errors.Join(keyErr, entryErr)); again != key || !cmp.Equal(entry, someEntry) {
+		t.Fatalf("got %+v and %+v", again, entry)
+	}
+	must(t, second.Remove(someEntry.Name()))
+	if _, err := second.Load(someEntry.Name()); !errors.Is(err, fs.ErrNotExist) {
+		t.Fatalf("after Remove: %v", err)
+	}
+}
+
+func TestOneDirectoryServesOneProxy(t *testing.T) {
+	dir := t.TempDir()
+	open(t, dir)
+	if _, err := Open(t.Context(), dir); err == nil || !strings.Contains(err.Error(), "another proxy is running") {
+		t.Fatalf("got %v", err)
+	}
+}
+
+func TestVolumesWithoutAnIdentityDoNotGetANewOne(t *testing.T) {
+	j := open(t, t.TempDir())
+	must(t, j.Save(someEntry))
+	if _, err := j.Identity(); err == nil || !strings.Contains(err.Error(), identityFile) {
+		t.Fatalf("got %v", err)
+	}
+}
+
+func TestDamageIsNeverTakenForAbsence(t *testing.T) {
+	j := open(t, t.TempDir())
+	good, err := encode(someEntry)
+	must(t, err)
+	other, err := encode(rules.Entry{})
+	must(t, err)
+	for name, data := range map[string][]byte{
+		"empty":            nil,
+		"cut short":        good[:len(good)/2],
+		"one digit off":    bytes.Replace(good, []byte("1798200000000"), []byte("1798200000001"), 1),
+		"another volume's": other,
+		"a newer format":   []byte(`{"format":2,"crc32":"sha"}`),
+	} {
+		must(t, os.WriteFile(j.entryPath(someEntry.Name()), data, 0o600))
+		_, err := j.Load(someEntry.Name())
+		if err == nil || errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), filepath.Base(j.entryPath(someEntry.Name()))) {
+			t.Errorf("%s: got %v", name, err)
+		}
+		if newer := errors.Is(err, lease.ErrNewerFormat); newer != (name == "a newer format") {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+func FuzzAFileIsReadWholeOrRefused(f *testing.F) {
+	good, err := encode(someEntry)
+	must(f, err)
+	f.Add(good)
+	f.Add([]byte(`{"format":1}`))
+	f.Add([]byte(`{"format":1,"crc32":2745614147,"content":{}}`))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		entry, err := decode[rules.Entry](data)
+		if err != nil {
+			return
+		}
+		again, err := encode(entry)
+		must(t, err)
+		if reread, err := decode[rules.Entry](again); err != nil || !cmp.Equal(entry, reread, cmpopts.EquateEmpty()) {
+			t.Fatalf("%+v came back as %+v, %v", entry, reread, err)
+		}
+	})
+}

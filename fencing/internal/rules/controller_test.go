@@ -1,0 +1,217 @@
+package rules
+
+import (
+	"reflect"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+func proxyOn(node string) lease.Node {
+	return lease.Node{Revision: "r", NodeKey: heldOn(node, manual, 0, "").HolderKey(), Epoch: 1, Interval: 10 * time.Second, Mode: lease.ModeEnforce}
+}
+
+var promising = with(proxyOn("n1"), func(n *lease.Node) {
+	n.Promise = &lease.Promise{SelfFenceAfter: 15 * time.Second, WatchdogTimeout: 10 * time.Second}
+})
+
+func named(name string, v lease.Volume) lease.Volume {
+	v.ID, v.PV, v.Claim.Name = name, name, name
+	return v
+}
+
+func podOn(node, name string, claims ...string) Pod {
+	pod := Pod{Pod: podNamed(name), Node: node, OwnerKind: "ReplicaSet", Grace: 30 * time.Second}
+	for _, claim := range claims {
+		pod.Claims = append(pod.Claims, ClaimUse{Name: claim})
+	}
+	return pod
+}
+
+func world(volumes []lease.Volume, nodes []lease.Node, pods ...Pod) (Records, View) {
+	view := View{Nodes: map[string]Node{"n1": {}, "n2": {}}, Pods: pods, PVs: map[string]lease.Name{}, Claims: map[lease.Ref]lease.Name{}}
+	for _, v := range volumes {
+		view.PVs[v.PV], view.Claims[v.Claim] = v.Name(), v.Name()
+	}
+	return NewRecords(volumes, nodes, lease.Cluster{}, nil), view
+}
+
+func ids(volumes []lease.Volume) (names []string) {
+	for _, v := range volumes {
+		names = append(names, v.ID)
+	}
+	return names
+}
+
+func podNames(pods []Pod) (names []string) {
+	for _, pod := range pods {
+		names = append(names, pod.Name)
+	}
+	return names
+}
+
+func TestAPromiseRunsOutOnlyInFullAndOnlyForItsOwnVolumes(t *testing.T) {
+	resumed := named("resumed", heldOn("n1", auto, 5, "a"))
+	resumed.Hold.Epoch = 2
+	held := []lease.Volume{named("auto", heldOn("n1", auto, 5, "a")), named("manual", heldOn("n1", manual, 5, "a")), resumed}
+	if _, due := PromiseRanOut(promising, held, 36*time.Second-1); due {
+		t.Error("ran out early")
+	}
+	if _, due := PromiseRanOut(proxyOn("n1"), held, time.Hour); due {
+		t.Error("silence counted as evidence")
+	}
+	taking, due := PromiseRanOut(promising, held, 36*time.Second)
+	if !due || !taking.Node.Fenced || !slices.Equal(ids(taking.Volumes), []string{"auto"}) || !slices.Equal(taking.Node.Lost, []lease.Name{held[0].Name()}) {
+		t.Errorf("got %+v", taking)
+	}
+	if again, due := PromiseRanOut(taking.Node, held, 0); !due || len(again.Node.Lost) != 1 {
+		t.Errorf("a new leader got %+v, %v", again, due)
+	}
+}
+
+func TestDeclaredDead(t *testing.T) {
+	held := []lease.Volume{named("auto", heldOn("n1", auto, 5, "a")), named("manual", heldOn("n1", manual, 5, "a"))}
+	tainted := Witness{Quiet: 30 * time.Second, Exists: true, Node: Node{OutOfService: true, KubeletSilent: true}}
+	deleted := Witness{Quiet: 30 * time.Second, SilentBefore: true}
+	all := Trust{OutOfService: true, NodeDeletion: true}
+	for name, c := range map[string]struct {
+		proxy   lease.Node
+		witness Witness
+		trust   Trust
+		taken   []string
+	}{
+		"tainted and silent":         {proxyOn("n1"), tainted, all, []string{"auto", "manual"}},
+		"a promise is waited out":    {promising, tainted, all, []string{"manual"}},
+		"the taint is not trusted":   {proxyOn("n1"), tainted, Trust{NodeDeletion: true}, nil},
+		"the proxy is alive":         {proxyOn("n1"), with(tainted, func(w *Witness) { w.Quiet = 29 * time.Second }), all, nil},
+		"kubelet is alive":           {proxyOn("n1"), with(tainted, func(w *Witness) { w.Node.KubeletSilent = false }), all, nil},
+		"silent, and nobody said so": {proxyOn("n1"), with(tainted, func(w *Witness) { w.Node.OutOfService = false }), all, nil},
+		"deleted once silent":        {proxyOn("n1"), deleted, all, []string{"auto", "manual"}},
+		"deleted while alive":        {proxyOn("n1"), with(deleted, func(w *Witness) { w.SilentBefore = false }), all, nil},
+		"deletion is not trusted":    {proxyOn("n1"), deleted, Trust{OutOfService: true}, nil},
+	} {
+		if taking, due := DeclaredDead(c.proxy, held, c.witness, c.trust); due != (c.taken != nil) || !slices.Equal(ids(taking.Volumes), c.taken) {
+			t.Errorf("%s: took %v", name, ids(taking.Volumes))
+		}
+	}
+}
+
+func TestOverstays(t *testing.T) {
+	v := heldOn("n1", manual, 5, "old")
+	old := podOn("n1", "old", "data")
+	deleted := with(old, func(p *Pod) { p.Deleted, p.Grace = true, time.Hour })
+	successor := with(podOn("n2", "new", "data"), func(p *Pod) { p.Pending = true })
+	unmounting := with(proxyOn("n1"), func(n *lease.Node) { n.Notes = []lease.Note{{Kind: lease.NoteReleasing, Volume: v.Name()}} })
+	for name, c := range map[string]struct {
+		proxy       lease.Node
+		users       []Pod
+		maintenance *lease.Maintenance
+		after       time.Duration
+		awaited     bool
+	}{
+		"a pod that is wanted":        {proxyOn("n1"), []Pod{old, successor}, nil, 0, false},
+		"Failed is not deleted":       {proxyOn("n1"), []Pod{with(old, func(p *Pod) { p.Terminal = true }), successor}, nil, 0, false},
+		"its own grace counts":        {proxyOn("n1"), []Pod{deleted, successor}, nil, time.Hour + kubeletMargin, true},
+		"nobody waits":                {proxyOn("n1"), []Pod{deleted}, nil, time.Hour + kubeletMargin, false},
+		"a StatefulSet waits unseen":  {proxyOn("n1"), []Pod{with(deleted, func(p *Pod) { p.OwnerKind = "StatefulSet" })}, nil, time.Hour + kubeletMargin, true},
+		"force-deleted":               {proxyOn("n1"), []Pod{successor}, nil, assumedGrace + kubeletMargin, true},
+		"kubelet is unmounting it":    {unmounting, []Pod{deleted, successor}, nil, 0, false},
+		"never during maintenance":    {proxyOn("n1"), []Pod{deleted, successor}, &lease.Maintenance{}, 0, false},
+		"never of an observing proxy": {with(proxyOn("n1"), func(n *lease.Node) { n.Mode = lease.ModeObserve }), []Pod{deleted, successor}, nil, 0, false},
+	} {
+		got, ok := Overstays(v, c.proxy, c.users, lease.Cluster{Maintenance: c.maintenance})
+		if ok != (c.after != 0) || got.After != c.after || got.Awaited != c.awaited {
+			t.Errorf("%s: got %+v, %v", name, got, ok)
+		}
+	}
+}
+
+func TestPlanMove(t *testing.T) {
+	lost, kept, back := named("lost", free(5)), named("kept", heldOn("n1", manual, 5, "two")), named("back", heldOn("n1", auto, 5, "resumed"))
+	proxy := with(proxyOn("n1"), func(n *lease.Node) { n.Lost = []lease.Name{lost.Name(), back.Name()} })
+	pods := []Pod{podOn("n1", "one", "lost"), podOn("n1", "resumed", "back"), podOn("n2", "successor", "lost")}
+	plan := func(proxy lease.Node, pods ...Pod) Move {
+		r, view := world([]lease.Volume{lost, kept, back}, []lease.Node{proxy}, pods...)
+		view.Attachments = []Attachment{{Name: "old", Node: "n1", PV: "lost"}, {Name: "new", Node: "n2", PV: "lost"}, {Name: "other", Node: "n1", PV: "kept"}}
+		return PlanMove("n1", LostByNode(r)["n1"], r, view)
+	}
+
+	want := Move{Node: "n1", Remove: pods[:1], Detach: []Detachment{{Volume: lost.VolumeKey, Attachments: []Attachment{{Name: "old", Node: "n1", PV: "lost"}}}}}
+	if got := plan(proxy, pods...); !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v", got)
+	}
+	two := podOn("n1", "two", "lost", "kept")
+	if got := plan(proxy, two); !reflect.DeepEqual(got, Move{Node: "n1", Stranded: []Pod{two}}) {
+		t.Errorf("a pod that still writes another volume: got %+v", got)
+	}
+	proxy.Notes = []lease.Note{{Kind: lease.NoteSealed, Volume: lost.Name()}}
+	if got := plan(proxy, two); !reflect.DeepEqual(got, Move{Node: "n1", Delete: []Pod{two}}) {
+		t.Errorf("once its node is back: got %+v", got)
+	}
+}
+
+func TestTheYoungestOwnedPodOfACycleGivesWay(t *testing.T) {
+	pending := func(node, name string, age int64) Pod {
+		return with(podOn(node, name, "x", "y"), func(p *Pod) { p.Pending, p.Created = true, time.Unix(100-age, 0) })
+	}
+	old, young := pending("n1", "old", 2), pending("n2", "young", 1)
+	split := []lease.Volume{named("x", heldOn("n1", manual, 5, "old")), named("y", heldOn("n2", manual, 5, ""))}
+
+	cycles := Cycles(world(split, nil, old, young))
+	if len(cycles) != 1 || cycles[0].Victim.Name != "young" || !slices.Equal(ids(cycles[0].Yields), []string{"y"}) {
+		t.Errorf("got %+v", cycles)
+	}
+	young.OwnerKind = ""
+	if cycles = Cycles(world(split, nil, old, young)); len(cycles) != 1 || cycles[0].Victim.Name != "old" {
+		t.Errorf("with the youngest unowned: got %+v", cycles)
+	}
+	oneNode := []lease.Volume{split[0], named("y", heldOn("n1", manual, 5, "young"))}
+	if cycles = Cycles(world(oneNode, nil, old, pending("n1", "young", 1))); len(cycles) != 1 || !slices.Equal(podNames(cycles[0].Pods), []string{"young", "old"}) {
+		t.Errorf("on one node: got %+v", cycles)
+	}
+	if cycles = Cycles(world([]lease.Volume{split[0], named("y", split[0])}, nil, old, young)); len(cycles) != 0 {
+		t.Errorf("a plain wait gave %+v", cycles)
+	}
+}
+
+func never(lease.Node) time.Duration  { return 0 }
+func always(lease.Node) time.Duration { return time.Hour }
+
+func TestNodesPromiseOnlyWhereAnotherCouldTakeOverSafely(t *testing.T) {
+	stopped := with(proxyOn("n2"), func(n *lease.Node) { n.Stopped = true })
+	for name, c := range map[string]struct {
+		second lease.Node
+		quiet  func(lease.Node) time.Duration
+		is     lease.Obstacle
+	}{
+		"two enforcing nodes":    {proxyOn("n2"), never, ""},
+		"a proxy being replaced": {stopped, never, ""},
+		"one that stays away":    {stopped, always, lease.ObstacleUnwrapped},
+		"one that observes":      {with(proxyOn("n2"), func(n *lease.Node) { n.Mode = lease.ModeObserve }), never, lease.ObstacleUnwrapped},
+		"one never wrapped":      {proxyOn("n9"), never, lease.ObstacleUnwrapped},
+		"the other is fenced":    {with(proxyOn("n2"), func(n *lease.Node) { n.Fenced = true }), never, lease.ObstacleOneNode},
+	} {
+		r, view := world(nil, []lease.Node{proxyOn("n1"), c.second})
+		view.Nodes["n2"] = Node{Drivers: []string{"d"}}
+		if got, examined := Findings(r, view, c.quiet)["d"]; got != c.is || !examined {
+			t.Errorf("%s: got %q", name, got)
+		}
+	}
+}
+
+func TestOnlyUnusedRecordsAreCollected(t *testing.T) {
+	volumes := []lease.Volume{named("gone", free(5)), named("held", heldOn("n8", manual, 5, "")), named("lost", free(5)), named("exists", free(5))}
+	mourning := with(proxyOn("n1"), func(n *lease.Node) { n.Lost = []lease.Name{volumes[2].Name()} })
+	r, view := world(volumes, []lease.Node{mourning, proxyOn("n8"), proxyOn("n9")})
+	view.PVs = map[string]lease.Name{"exists": volumes[3].Name()}
+	if got := ids(UnusedVolumes(r, view)); !slices.Equal(got, []string{"gone"}) {
+		t.Errorf("volumes: got %v", got)
+	}
+	for _, n := range r.Nodes {
+		if Retired(n, r, view, always) != (n.Node == "n9") || Retired(n, r, view, never) {
+			t.Errorf("node %s was misjudged", n.Node)
+		}
+	}
+}

@@ -71,6 +71,8 @@ func newRootCommand() *cobra.Command {
 		newVersionCommand(),
 		newInjectCommand(),
 		newUninjectCommand(),
+		newLocalDriverCommand(),
+		newUninstallGuardCommand(),
 	)
 	return root
 }

@@ -1,0 +1,84 @@
+# Install once a cluster, in a namespace of its own: that is where the Leases go.
+
+image:
+  # Both are required. `make image` builds csi-fence:dev.
+  repository: ""
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets, which must exist in this namespace and in each driver's.
+  pullSecrets: []
+
+# Drivers whose node pods are wrapped as they are created. See examples/.
+#   - namespace: kube-system
+#     selector: {app: csi-nfs-node}    # the node pods' labels; must match no other pod
+#     serviceAccount: csi-nfs-node-sa  # the node pods' account, which gets the proxy's rights
+# An entry may also override any key of `proxy`.
+drivers: []
+
+proxy:
+  # enforce, or observe to refuse nothing and only report.
+  mode: enforce
+  # manual, or auto to move volumes off an unreachable node. auto needs a watchdog.
+  failover: manual
+  # The device on the node, such as /dev/watchdog.
+  watchdog: ""
+  selfFenceAfter: 15s
+  watchdogTimeout: 10s
+  # 0 is off. Drivers on the host's network each need a port of their own.
+  metricsPort: 0
+  # Further flags, such as --log-level=debug.
+  args: []
+  # Set no limits: under auto, a proxy that is killed or starved can reset its node.
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+
+controller:
+  # On a cluster of one node use 1, or the disruption budget blocks a drain.
+  replicas: 2
+  # Whether the out-of-service taint, or a deleted Node, is evidence that a silent node is dead.
+  trustOutOfService: true
+  trustNodeDeletion: false
+  args: []
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations:
+    - {key: CriticalAddonsOnly, operator: Exists}
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+# kube keeps records as Leases. etcd keeps them in an etcd of your own.
+store: kube
+etcd:
+  endpoints: []
+  prefix: /csi-fence
+  username: ""
+  # A Secret, in this namespace and in each driver's, and the keys to use from it.
+  secret: ""
+  caCert: ""
+  cert: ""
+  key: ""
+  password: ""
+
+# A driver for directories that hostPath and local PVs use today.
+localDriver:
+  enabled: false
+  # The directory on each node that all of its volumes lie under.
+  root: ""
+  kubeletDir: /var/lib/kubelet
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  resources:
+    requests: {cpu: 5m, memory: 32Mi}
+
+# Render the Namespace, with the Pod Security level that its pods need. Uninstalling keeps it.
+manageNamespace: false
+
+# Confine each node to its own records.
+admissionPolicy: true
+
+# Give Lease calls a share of the API server of their own.
+flowSchema: true
+
+# Refuse to uninstall while any pod is wrapped.
+uninstallGuard: true

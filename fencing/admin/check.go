@@ -145,12 +145,12 @@ func checkNote(f *findings, node, volume string, note lease.Note) {
 	detail := suffix(note.Detail)
 	switch note.Kind {
 	case lease.NoteWaiting:
-		waiting := f.add(Warning, "waiting", "%s on node %s waits for volume %s", strings.TrimSpace("pod "+note.Pod.String()), node, volume)
+		waiting := f.add(Warning, "waiting", "%s on node %s waits for volume %s", podText(note.Pod), node, volume)
 		if note.Pod.Name != "" {
 			waiting.then("To see why:", "csi-fence", "explain", note.Pod.Name, "-n", note.Pod.Namespace)
 		}
 	case lease.NoteTwoWriters:
-		f.add(Problem, "two-writers", "volume %s has two writers: %s on node %s has no token", volume, strings.TrimSpace("pod "+note.Pod.String()), node)
+		f.add(Problem, "two-writers", "volume %s has two writers: %s on node %s has no token", volume, podText(note.Pod), node)
 	default:
 		f.add(Problem, Code(note.Kind), "node %s reports volume %s as %s%s", node, volume, note.Kind, detail)
 	}

@@ -60,6 +60,8 @@ func newRootCommand() *cobra.Command {
 	}
 	root.AddCommand(
 		newStatusCommand(),
+		newExplainCommand(),
+		newAuditCommand(),
 		newCheckCommand(),
 		newVerifyCommand(),
 		newReleaseCommand(),

@@ -87,7 +87,7 @@ func reflection(judge *verdict.Judge, claims []*corev1.PersistentVolumeClaim, po
 func tokensOf(pod *corev1.Pod, held map[lease.Ref]verdict.Claim) map[string]string {
 	tokens := map[string]string{}
 	for _, volume := range pod.Spec.Volumes {
-		name, writable := ClaimOf(pod, volume)
+		name, writable := claimOf(pod, volume)
 		claim, isHeld := held[lease.Ref{Namespace: pod.Namespace, Name: name}]
 		if !isHeld || !writable {
 			continue
@@ -101,8 +101,8 @@ func tokensOf(pod *corev1.Pod, held map[lease.Ref]verdict.Claim) map[string]stri
 	return tokens
 }
 
-// ClaimOf returns the name of the claim behind one of a pod's volumes, or "" if it has none.
-func ClaimOf(pod *corev1.Pod, volume corev1.Volume) (name string, writable bool) {
+// claimOf returns the name of the claim behind one of a pod's volumes, or "" if it has none.
+func claimOf(pod *corev1.Pod, volume corev1.Volume) (name string, writable bool) {
 	switch {
 	case volume.PersistentVolumeClaim != nil:
 		return volume.PersistentVolumeClaim.ClaimName, !volume.PersistentVolumeClaim.ReadOnly

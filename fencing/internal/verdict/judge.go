@@ -14,8 +14,8 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-// migratedAnnotation is on an in-tree PV that a CSI driver serves.
-const migratedAnnotation = "pv.kubernetes.io/migrated-to"
+// MigratedAnnotation is on an in-tree PV that a CSI driver serves.
+const MigratedAnnotation = "pv.kubernetes.io/migrated-to"
 
 // Facts are what verdicts rest on. Without Kubernetes, only Records and Silent are set.
 type Facts struct {
@@ -84,8 +84,8 @@ func (j *Judge) Claim(claim *corev1.PersistentVolumeClaim) Claim {
 		return c.judged(Unknown, "not bound yet")
 	case pv == nil:
 		return c.judged(Unknown, "its PV does not exist")
-	case pv.Annotations[migratedAnnotation] != "" && pv.Spec.CSI == nil:
-		return c.judged(Unknown, "an in-tree PV, migrated to "+pv.Annotations[migratedAnnotation])
+	case pv.Annotations[MigratedAnnotation] != "" && pv.Spec.CSI == nil:
+		return c.judged(Unknown, "an in-tree PV, migrated to "+pv.Annotations[MigratedAnnotation])
 	case pv.Spec.CSI == nil:
 		return c.judged(Unprotected, "not CSI"+sourceOf(pv))
 	}

@@ -1,0 +1,156 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// Inventory is the objects that an audit looks at, from a cluster or from files.
+type Inventory struct {
+	Deployments  []*appsv1.Deployment
+	StatefulSets []*appsv1.StatefulSet
+	ReplicaSets  []*appsv1.ReplicaSet
+	DaemonSets   []*appsv1.DaemonSet
+	CronJobs     []*batchv1.CronJob
+	Jobs         []*batchv1.Job
+	Pods         []*corev1.Pod
+	Claims       []*corev1.PersistentVolumeClaim
+	PVs          []*corev1.PersistentVolume
+	Classes      []*storagev1.StorageClass
+
+	// namespace is the one that was listed, or empty for all of them and for files.
+	namespace string
+	// noStorage is why PVs or StorageClasses could not be listed.
+	noStorage error
+	// places has the index of each object that was added.
+	places map[string]int
+}
+
+// Inventory lists one namespace, or all if it is empty. It reads nothing of csi-fence's, so it works before that is installed.
+func (c *Client) Inventory(ctx context.Context, namespace string) (*Inventory, error) {
+	if c.Kube == nil {
+		return nil, errNoKubernetes
+	}
+	inv := &Inventory{namespace: namespace}
+	core, apps, batch := c.Kube.CoreV1(), c.Kube.AppsV1(), c.Kube.BatchV1()
+	var needed, storage errgroup.Group
+	needed.Go(listInto(ctx, &inv.Deployments, apps.Deployments(namespace).List))
+	needed.Go(listInto(ctx, &inv.StatefulSets, apps.StatefulSets(namespace).List))
+	needed.Go(listInto(ctx, &inv.ReplicaSets, apps.ReplicaSets(namespace).List))
+	needed.Go(listInto(ctx, &inv.DaemonSets, apps.DaemonSets(namespace).List))
+	needed.Go(listInto(ctx, &inv.CronJobs, batch.CronJobs(namespace).List))
+	needed.Go(listInto(ctx, &inv.Jobs, batch.Jobs(namespace).List))
+	needed.Go(listInto(ctx, &inv.Pods, core.Pods(namespace).List))
+	needed.Go(listInto(ctx, &inv.Claims, core.PersistentVolumeClaims(namespace).List))
+	storage.Go(listInto(ctx, &inv.PVs, core.PersistentVolumes().List))
+	storage.Go(listInto(ctx, &inv.Classes, c.Kube.StorageV1().StorageClasses().List))
+	inv.noStorage = storage.Wait()
+	if err := needed.Wait(); err != nil {
+		return nil, err
+	}
+	if inv.noStorage != nil && !apierrors.IsForbidden(inv.noStorage) {
+		return nil, inv.noStorage
+	}
+	return inv, nil
+}
+
+// Add takes in an object from a file, in place of an earlier one of its name. It ignores kinds that have no bearing on volumes.
+// decode fills a typed object, and namespace is for one that has none.
+func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(any) error) error {
+	// An operator's own StatefulSet or Job is another thing, of another shape.
+	if group := kind.GroupVersionKind().Group; strings.Contains(group, ".") && group != storagev1.GroupName {
+		return nil
+	}
+	from := source{inv: inv, kind: kind.Kind, namespace: namespace, decode: decode}
+	adders := map[string]func() error{
+		"Deployment":            adder(from, &inv.Deployments),
+		"StatefulSet":           adder(from, &inv.StatefulSets),
+		"ReplicaSet":            adder(from, &inv.ReplicaSets),
+		"DaemonSet":             adder(from, &inv.DaemonSets),
+		"CronJob":               adder(from, &inv.CronJobs),
+		"Job":                   adder(from, &inv.Jobs),
+		"Pod":                   adder(from, &inv.Pods),
+		"PersistentVolumeClaim": adder(from, &inv.Claims),
+		"PersistentVolume":      adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.PVs),
+		"StorageClass":          adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.Classes),
+	}
+	for known, add := range adders {
+		if strings.EqualFold(known, kind.Kind) {
+			return cmp.Or(oneOf("kind", kind.Kind, known), add())
+		}
+	}
+	return nil
+}
+
+type source struct {
+	inv             *Inventory
+	kind, namespace string
+	decode          func(any) error
+}
+
+func adder[T any, P interface {
+	*T
+	metav1.Object
+}](from source, objects *[]P) func() error {
+	return func() error {
+		object := P(new(T))
+		if err := cmp.Or(from.decode(object), checkSpelling(object)); err != nil {
+			return err
+		}
+		object.SetNamespace(cmp.Or(object.GetNamespace(), from.namespace))
+		object.SetName(cmp.Or(object.GetName(), object.GetGenerateName()))
+		key := from.kind + " " + object.GetNamespace() + "/" + object.GetName()
+		if i, repeated := from.inv.places[key]; repeated {
+			(*objects)[i] = object
+			return nil
+		}
+		if from.inv.places == nil {
+			from.inv.places = map[string]int{}
+		}
+		from.inv.places[key], *objects = len(*objects), append(*objects, object)
+		return nil
+	}
+}
+
+// checkSpelling refuses what the API server would refuse and an audit would misread.
+func checkSpelling(object metav1.Object) error {
+	var modes []corev1.PersistentVolumeAccessMode
+	switch o := object.(type) {
+	case *appsv1.Deployment:
+		return oneOf("strategy.type", o.Spec.Strategy.Type, appsv1.RecreateDeploymentStrategyType, appsv1.RollingUpdateDeploymentStrategyType)
+	case *batchv1.CronJob:
+		return oneOf("concurrencyPolicy", o.Spec.ConcurrencyPolicy, batchv1.AllowConcurrent, batchv1.ForbidConcurrent, batchv1.ReplaceConcurrent)
+	case *appsv1.StatefulSet:
+		for _, template := range o.Spec.VolumeClaimTemplates {
+			modes = append(modes, template.Spec.AccessModes...)
+		}
+	case *corev1.PersistentVolumeClaim:
+		modes = o.Spec.AccessModes
+	case *corev1.PersistentVolume:
+		modes = o.Spec.AccessModes
+	}
+	for _, mode := range modes {
+		if err := oneOf("access mode", mode, corev1.ReadWriteOnce, corev1.ReadWriteOncePod, corev1.ReadWriteMany, corev1.ReadOnlyMany); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func oneOf[T ~string](field string, value T, known ...T) error {
+	if value == "" || slices.Contains(known, value) {
+		return nil
+	}
+	return fmt.Errorf("%s %.64q is not one of %v, and Kubernetes would refuse it", field, value, known)
+}

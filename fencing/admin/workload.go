@@ -1,0 +1,205 @@
+package admin
+
+import (
+	"cmp"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+
+	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// mostOrdinals bounds the claims that one StatefulSet can stand for.
+const mostOrdinals = 1000
+
+// workload is anything that makes pods, or a pod that nothing known makes.
+type workload struct {
+	kind string
+	*metav1.ObjectMeta
+	spec *corev1.PodSpec
+	// pods is how many run at once. A DaemonSet counts as two.
+	pods    int
+	rollout rollout
+	// overlaps is set for a CronJob that starts a run while the last goes on.
+	overlaps bool
+	// templates are a StatefulSet's. Each of its pods has claims of its own from them.
+	templates []corev1.PersistentVolumeClaim
+}
+
+func (w workload) String() string { return w.kind + " " + w.Namespace + "/" + w.Name }
+
+// rollout is how a Deployment replaces its pods.
+type rollout struct {
+	rolling bool
+	// unavailable is how many old pods it stops before a new one is ready.
+	unavailable int
+}
+
+// rolloutOf applies Kubernetes' defaults, which a file does not show.
+func rolloutOf(deployment *appsv1.Deployment) rollout {
+	strategy := deployment.Spec.Strategy
+	if strategy.Type == appsv1.RecreateDeploymentStrategyType {
+		return rollout{}
+	}
+	limits := cmp.Or(strategy.RollingUpdate, &appsv1.RollingUpdateDeployment{})
+	scaled := func(limit *intstr.IntOrString, roundUp bool) int {
+		// A limit that is no number or percentage counts as zero; the API server refuses it anyway.
+		n, _ := intstr.GetScaledValueFromIntOrPercent(intstr.ValueOrDefault(limit, intstr.FromString("25%")), replicasOf(deployment.Spec.Replicas), roundUp)
+		return n
+	}
+	unavailable := scaled(limits.MaxUnavailable, false)
+	if unavailable == 0 && scaled(limits.MaxSurge, true) == 0 {
+		unavailable = 1
+	}
+	return rollout{rolling: true, unavailable: unavailable}
+}
+
+func replicasOf(count *int32) int {
+	if count == nil {
+		return 1
+	}
+	return int(*count)
+}
+
+func recreateCommand(namespace, deployment string) []string {
+	return kubectlIn(namespace, "patch", "deployment", deployment, "-p", `{"spec":{"strategy":{"type":"Recreate","rollingUpdate":null}}}`)
+}
+
+func podsOfJob(job batchv1.JobSpec) int {
+	if job.Completions != nil {
+		return min(replicasOf(job.Parallelism), int(*job.Completions))
+	}
+	return replicasOf(job.Parallelism)
+}
+
+// workloads leaves out what has finished, and what another of them has made.
+func (inv *Inventory) workloads() []workload {
+	var all []workload
+	for _, d := range inv.Deployments {
+		all = append(all, workload{kind: "Deployment", ObjectMeta: &d.ObjectMeta, spec: &d.Spec.Template.Spec, pods: replicasOf(d.Spec.Replicas), rollout: rolloutOf(d)})
+	}
+	for _, s := range inv.StatefulSets {
+		all = append(all, workload{kind: "StatefulSet", ObjectMeta: &s.ObjectMeta, spec: &s.Spec.Template.Spec, pods: replicasOf(s.Spec.Replicas), templates: s.Spec.VolumeClaimTemplates})
+	}
+	for _, r := range inv.ReplicaSets {
+		all = append(all, workload{kind: "ReplicaSet", ObjectMeta: &r.ObjectMeta, spec: &r.Spec.Template.Spec, pods: replicasOf(r.Spec.Replicas)})
+	}
+	for _, d := range inv.DaemonSets {
+		all = append(all, workload{kind: "DaemonSet", ObjectMeta: &d.ObjectMeta, spec: &d.Spec.Template.Spec, pods: 2})
+	}
+	for _, c := range inv.CronJobs {
+		job := &c.Spec.JobTemplate.Spec
+		all = append(all, workload{kind: "CronJob", ObjectMeta: &c.ObjectMeta, spec: &job.Template.Spec, pods: podsOfJob(*job), overlaps: c.Spec.ConcurrencyPolicy != batchv1.ForbidConcurrent})
+	}
+	for _, j := range inv.Jobs {
+		w := workload{kind: "Job", ObjectMeta: &j.ObjectMeta, spec: &j.Spec.Template.Spec, pods: podsOfJob(j.Spec)}
+		if slices.ContainsFunc(j.Status.Conditions, func(c batchv1.JobCondition) bool {
+			return (c.Type == batchv1.JobComplete || c.Type == batchv1.JobFailed) && c.Status == corev1.ConditionTrue
+		}) {
+			w.pods = 0
+		}
+		all = append(all, w)
+	}
+	for _, p := range inv.Pods {
+		if !isFinished(p) {
+			all = append(all, workload{kind: "Pod", ObjectMeta: &p.ObjectMeta, spec: &p.Spec, pods: 1})
+		}
+	}
+	known := map[string]bool{}
+	for _, w := range all {
+		known[w.String()] = true
+	}
+	return slices.DeleteFunc(all, func(w workload) bool {
+		owner := metav1.GetControllerOfNoCopy(w)
+		return w.pods <= 0 || owner != nil && known[owner.Kind+" "+w.Namespace+"/"+owner.Name]
+	})
+}
+
+// user is a workload's use of one claim.
+type user struct {
+	workload
+	claim lease.Ref
+	// template is set where the claim comes from a StatefulSet's template.
+	template *corev1.PersistentVolumeClaim
+	// replicas is all of the workload's pods, whereas pods counts those on this claim.
+	replicas int
+	// readOnly is what the CSI driver sees. onlyReads is what the containers get.
+	readOnly, onlyReads bool
+}
+
+func (w workload) users() []user {
+	var users []user
+	for _, volume := range w.spec.Volumes {
+		source := volume.PersistentVolumeClaim
+		if source == nil || slices.ContainsFunc(w.templates, func(t corev1.PersistentVolumeClaim) bool { return t.Name == volume.Name }) {
+			continue
+		}
+		u := user{workload: w, replicas: w.pods, claim: lease.Ref{Namespace: w.Namespace, Name: source.ClaimName}, readOnly: source.ReadOnly}
+		if i := slices.IndexFunc(users, func(other user) bool { return other.claim == u.claim }); i >= 0 {
+			u.readOnly, users = u.readOnly && users[i].readOnly, slices.Delete(users, i, i+1)
+		}
+		u.onlyReads = u.readOnly || mountsOnlyToRead(w.spec, source.ClaimName)
+		users = append(users, u)
+	}
+	for i, template := range w.templates {
+		for ordinal := range min(w.pods, mostOrdinals) {
+			u := user{workload: w, replicas: w.pods, claim: lease.Ref{Namespace: w.Namespace, Name: template.Name + "-" + w.Name + "-" + strconv.Itoa(ordinal)}, template: &w.templates[i]}
+			u.pods = 1
+			users = append(users, u)
+		}
+	}
+	return users
+}
+
+// mountsOnlyToRead reports whether the pod's containers mount the claim, and all of them read-only.
+func mountsOnlyToRead(spec *corev1.PodSpec, claim string) (mounted bool) {
+	for _, volume := range spec.Volumes {
+		if volume.PersistentVolumeClaim == nil || volume.PersistentVolumeClaim.ClaimName != claim {
+			continue
+		}
+		for _, container := range slices.Concat(spec.InitContainers, spec.Containers) {
+			if slices.ContainsFunc(container.VolumeDevices, func(device corev1.VolumeDevice) bool { return device.Name == volume.Name }) {
+				return false
+			}
+			for _, mount := range container.VolumeMounts {
+				if mount.Name == volume.Name && !mount.ReadOnly {
+					return false
+				}
+				mounted = mounted || mount.Name == volume.Name
+			}
+		}
+	}
+	return mounted
+}
+
+var databaseImage = regexp.MustCompile(`^(postgres|postgresql|postgis|timescaledb|spilo|mysql|mariadb|percona|mongo|mongodb|redis|valkey|etcd|` +
+	`cassandra|scylla|cockroach|clickhouse|elasticsearch|opensearch|influxdb|couchdb|neo4j|kafka|zookeeper|rabbitmq|prometheus)(-server|-ha|-\d+)?([:@]|$)`)
+
+// databaseOn returns the database, going by its image's name, that writes to a volume of the workload. It is "" if none does.
+func (w workload) databaseOn(isVolume func(name string) bool) string {
+	for _, container := range w.spec.Containers {
+		writes := slices.ContainsFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool { return !mount.ReadOnly && isVolume(mount.Name) })
+		if match := databaseImage.FindStringSubmatch(path.Base(container.Image)); match != nil && writes {
+			return match[1]
+		}
+	}
+	return ""
+}
+
+func (u user) database() string {
+	return u.databaseOn(func(name string) bool {
+		if u.template != nil {
+			return name == u.template.Name
+		}
+		return !u.readOnly && slices.ContainsFunc(u.spec.Volumes, func(v corev1.Volume) bool {
+			return v.Name == name && v.PersistentVolumeClaim != nil && v.PersistentVolumeClaim.ClaimName == u.claim.Name
+		})
+	})
+}

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/csi-fence/csi-fence/fencing/admin"
+	"github.com/csi-fence/csi-fence/fencing/controller"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
@@ -118,7 +119,11 @@ func (o *releaseOptions) run(cmd *cobra.Command, args []string) error {
 }
 
 func moveWorkloads(cmd *cobra.Command, op *operator, node string, freed []lease.Volume) error {
-	return nil
+	if err := controller.MoveWorkloads(cmd.Context(), op.Kube, op.Store, node, freed); err != nil {
+		return fmt.Errorf("not every workload was moved: %w", err)
+	}
+	_, err := fmt.Fprintf(cmd.OutOrStdout(), "Removed the old pods and attachments from node %s. Pods that have an owner start again elsewhere.\n", printable(node))
+	return err
 }
 
 func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) error {

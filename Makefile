@@ -18,7 +18,7 @@ build: ## Build the static binary bin/csi-fence
 	go build -ldflags '$(LDFLAGS)' -o bin/csi-fence ./cmd/csi-fence
 
 test: ## Run every test that needs no root, with the race detector
-	@.ci/install etcd kube-apiserver helm promtool
+	@.ci/install etcd kube-apiserver kubectl helm promtool
 	CGO_ENABLED=1 go test -race -timeout 15m ./...
 
 lint: ## Run golangci-lint, go vet among its checks, on all code

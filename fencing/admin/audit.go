@@ -205,7 +205,7 @@ func (c *audited) auditSharing(f *findings) {
 		}
 		why := "has " + fencing.ScopeAnnotation + " off"
 		if c.policy.Shared {
-			why = "is ReadWriteMany, which is not fenced unless it asks to be"
+			why = "is ReadWriteMany, and so not fenced by default"
 		}
 		f.add(Problem, "unfenced-database", "%s runs %s on claim %s, which %s. Any second pod would write beside it.", w, database, c.Ref, why).
 			then("Allow one writer at a time:", c.scopeCommand(lease.ScopePod)...)

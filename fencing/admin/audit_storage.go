@@ -122,7 +122,7 @@ func auditSameDisk(f *findings, disk string, pvs []*corev1.PersistentVolume) {
 	case oneHandle:
 		outcome = "Enforcing takes them for one volume, so the pods of one wait for those of the other."
 	}
-	f.add(severity, "same-disk", "%s all lead to %s. %s", verdict.Some("PV", names), disk, outcome).
+	f.add(severity, "same-disk", "%s lead to the same %s. %s", verdict.Some("PV", names), disk, outcome).
 		then("See whose they are. Set the reclaim policy to Retain before you delete one, or the data of both goes with it.", append([]string{"kubectl", "get", "pv"}, names...)...)
 }
 

@@ -12,6 +12,9 @@ func (s *situation) whyNotGone(f *findings) {
 	for _, finalizer := range s.pod.Finalizers {
 		s.explainFinalizer(f, finalizer)
 	}
+	if trouble := s.nodeTrouble(s.pod.Spec.NodeName); trouble != "" && isFinished(s.pod) {
+		f.add(Info, "node-unreachable", "the pod's phase is %s, and node %s %s.", s.pod.Status.Phase, s.pod.Spec.NodeName, trouble)
+	}
 	// kubelet sets the grace period to zero when it is done with a pod, and so does a force delete.
 	if grace := s.pod.DeletionGracePeriodSeconds; grace == nil || *grace == 0 {
 		s.explainStranded(f)

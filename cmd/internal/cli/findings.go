@@ -3,13 +3,17 @@ package cli
 import (
 	"fmt"
 	"io"
+	"math"
+	"os"
 	"strings"
+
+	"golang.org/x/term"
 
 	"github.com/csi-fence/csi-fence/fencing/admin"
 )
 
-// proseWidth is where sentences wrap. Commands never do, so that they can be pasted.
-const proseWidth = 110
+// widestProse is where sentences wrap on a wide terminal. Commands never do, so that they can be pasted.
+const widestProse = 120
 
 var severityColours = map[admin.Severity]colour{admin.Problem: red, admin.Warning: yellow}
 
@@ -20,9 +24,9 @@ func writeFindings(w io.Writer, findings []admin.Finding) {
 			fmt.Fprintln(w)
 		}
 		label := string(finding.Severity) + ":"
-		fmt.Fprintln(w, severityColours[finding.Severity].paint(w, label), wrapped(finding.Message, len(label)+1, "  "))
+		fmt.Fprintln(w, severityColours[finding.Severity].paint(w, label), wrapped(w, finding.Message, len(label)+1, "  "))
 		for _, step := range finding.Next {
-			fmt.Fprintln(w, "  -", wrapped(step.Text, len("  - "), "    "))
+			fmt.Fprintln(w, "  -", wrapped(w, step.Text, len("  - "), "    "))
 			switch {
 			case step.Manifest != "":
 				// Not indented, since a shell finds the end of a here-document only at the start of a line.
@@ -35,13 +39,20 @@ func writeFindings(w io.Writer, findings []admin.Finding) {
 }
 
 // wrapped breaks text that starts at a column into lines, and indents those after the first.
-func wrapped(text string, column int, indent string) string {
+// In a pipe a sentence stays on one line, where grep can find it.
+func wrapped(w io.Writer, text string, column int, indent string) string {
+	width := math.MaxInt
+	if file, ok := w.(*os.File); ok {
+		if columns, _, err := term.GetSize(int(file.Fd())); err == nil && columns > 0 {
+			width = min(columns, widestProse)
+		}
+	}
 	var out strings.Builder
 	for i, word := range strings.Fields(text) {
 		word = printable(word)
 		switch {
 		case i == 0:
-		case column+1+len(word) > proseWidth:
+		case column+1+len(word) > width:
 			out.WriteString("\n" + indent)
 			column = len(indent)
 		default:

@@ -14,6 +14,22 @@ func TestOperatorCommands(t *testing.T) {
 		{"StatusNeedsNoKubernetes", etcdOnly, statusNeedsNoKubernetes},
 		{"StatusFollowsAHandover", both, statusFollowsAHandover},
 		{"StatusWarnsOfAnEmptyStore", kubeOnly, statusWarnsOfAnEmptyStore},
+		{"NoCommandTakesAnAbsentStoreForAnEmptyOne", both, noCommandTakesAnAbsentStoreForAnEmptyOne},
+		{"ExplainSaysWhyAPodDoesNotStart", kubeOnly, explainSaysWhyAPodDoesNotStart},
+		{"ExplainSaysWhyAPodDoesNotGo", kubeOnly, explainSaysWhyAPodDoesNotGo},
+		{"ExplainLeadsOutOfADamagedRecord", kubeOnly, explainLeadsOutOfADamagedRecord},
+		{"AuditReadsFiles", kubeOnly, auditReadsFiles},
+		{"AuditLeadsFromHostPathToTheLocalDriver", kubeOnly, auditLeadsFromHostPathToTheLocalDriver},
+		{"CheckNamesWhatIsUnderWay", both, checkNamesWhatIsUnderWay},
+		{"CheckBelievesNoClock", kubeOnly, checkBelievesNoClock},
+		{"CheckWaitsForADrain", kubeOnly, checkWaitsForADrain},
+		{"VerifyKnowsTheCurrentToken", both, verifyKnowsTheCurrentToken},
+		{"ReleaseAsksALiveNodeToSeal", both, releaseAsksALiveNodeToSeal},
+		{"ReleaseTakesFromASilentNodeOnlyOnOnesWord", both, releaseTakesFromASilentNodeOnlyOnOnesWord},
+		{"ReleaseStopsIfThingsChangeAtThePrompt", both, releaseStopsIfThingsChangeAtThePrompt},
+		{"ModeAndMaintenanceWaitForEveryProxy", both, modeAndMaintenanceWaitForEveryProxy},
+		{"CleanupLeavesNothing", both, cleanupLeavesNothing},
+		{"ATenantIsServedByTheMirror", kubeOnly, aTenantIsServedByTheMirror},
 	}
 	th := openTheatre(t)
 	for _, scene := range scenes {

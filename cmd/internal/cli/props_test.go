@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -21,6 +22,7 @@ import (
 	"k8s.io/client-go/dynamic"
 	"sigs.k8s.io/yaml"
 
+	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
@@ -256,4 +258,34 @@ func (s *stage) damage(name lease.Name) {
 	r.Holder = ""
 	_, err = s.store.Swap(s.t.Context(), r)
 	succeed(s.t, err)
+}
+
+// createPod adds a pod with claims on a node.
+func (s *stage) createPod(name, node string, claims ...string) {
+	ref := refOf(name)
+	pod := &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Namespace: ref.Namespace, Name: ref.Name},
+		Spec:       corev1.PodSpec{NodeName: node, Containers: []corev1.Container{{Name: "main", Image: "postgres:17"}}},
+	}
+	for _, claim := range claims {
+		source := corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim}}
+		pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: claim, VolumeSource: source})
+	}
+	_, err := s.kube.CoreV1().Pods(ref.Namespace).Create(s.t.Context(), pod, metav1.CreateOptions{})
+	succeed(s.t, err)
+}
+
+func (s *stage) hasPod(name string) bool { return !strings.HasPrefix(string(s.pod(name).UID), "uid-") }
+
+// unreachable makes a node one that Kubernetes has lost touch with, and whose proxy is silent.
+func (s *stage) unreachable(node string) {
+	s.silence(node)
+	_, err := s.kube.CoreV1().Nodes().PatchStatus(s.t.Context(), node, []byte(`{"status":{"conditions":[{"type":"Ready","status":"Unknown"}]}}`))
+	succeed(s.t, err)
+}
+
+func (s *stage) isTainted(node string) bool {
+	got, err := s.kube.CoreV1().Nodes().Get(s.t.Context(), node, metav1.GetOptions{})
+	succeed(s.t, err)
+	return slices.ContainsFunc(got.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == fencing.LostTaint })
 }

@@ -128,7 +128,7 @@ func moveWorkloads(cmd *cobra.Command, op *operator, node string, freed []lease.
 
 func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) error {
 	node := printable(plan.Node)
-	say := func(format string, args ...any) { fmt.Fprintln(w, wrapped(fmt.Sprintf(format, args...), 0, "")) }
+	say := func(format string, args ...any) { fmt.Fprintln(w, wrapped(w, fmt.Sprintf(format, args...), 0, "")) }
 	switch {
 	case len(plan.Seal) > 0:
 		say("Node %s is live. Its proxy will kill these writers, and then release their volumes:", node)
@@ -138,6 +138,7 @@ func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) erro
 		say("The volume was taken from node %s already.", node)
 	}
 	if held := slices.Concat(plan.Seal, plan.Take); len(held) > 0 {
+		fmt.Fprintln(w)
 		type col = column[lease.Volume]
 		err := newTable(
 			col{title: "VOLUME", text: lease.Volume.String},
@@ -148,9 +149,10 @@ func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) erro
 		if err != nil {
 			return err
 		}
+		fmt.Fprintln(w)
 	}
 	if movesPods {
-		say("Node %s will be tainted until it has unmounted what it lost. Its pods that have no other volume to write will be force-deleted, so that they start elsewhere.", node)
+		say("Node %s will be tainted until it has unmounted what it lost. The pods that use these volumes there will be force-deleted, unless they still write another.", node)
 	}
 	if plan.StillReady {
 		fmt.Fprintln(w, red.paint(w, "warning:"), "Kubernetes still reports node", node, "as Ready. Make sure that it is off.")

@@ -4,10 +4,15 @@ import (
 	"bytes"
 	"context"
 	"encoding/csv"
+	"encoding/json"
 	"flag"
 	"fmt"
+	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -18,6 +23,7 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/csi-fence/csi-fence/fencing/admin"
 	"github.com/csi-fence/csi-fence/lease"
 	"github.com/csi-fence/csi-fence/lease/etcd"
 	"github.com/csi-fence/csi-fence/lease/kube"
@@ -100,7 +106,7 @@ func (s *screen) String() string {
 }
 
 // runOn runs a command line, in which double quotes group words, and returns its exit code.
-func (s *stage) runOn(ctx context.Context, out *screen, typed, line string) int {
+func (s *stage) runOn(ctx context.Context, out *screen, in io.Reader, line string) int {
 	words := csv.NewReader(strings.NewReader(line))
 	words.Comma = ' '
 	args, err := words.Read()
@@ -108,9 +114,13 @@ func (s *stage) runOn(ctx context.Context, out *screen, typed, line string) int 
 		s.t.Errorf("command line %q: %v", line, err)
 		return -1
 	}
+	verbs := 1
+	if args[0] == "maintenance" && len(args) > 1 {
+		verbs = 2
+	}
 	root := newRootCommand()
-	root.SetArgs(append(append(args[:1:1], s.storeFlags...), args[1:]...))
-	root.SetIn(strings.NewReader(typed))
+	root.SetArgs(slices.Insert(args, verbs, s.storeFlags...))
+	root.SetIn(in)
 	root.SetOut(out)
 	root.SetErr(out)
 	return run(ctx, root)
@@ -120,7 +130,7 @@ func (s *stage) runOn(ctx context.Context, out *screen, typed, line string) int 
 func (s *stage) expect(line string, code int, phrases ...string) {
 	s.t.Helper()
 	var out screen
-	if got := s.runOn(s.t.Context(), &out, "", line); got != code {
+	if got := s.runOn(s.t.Context(), &out, nil, line); got != code {
 		s.t.Fatalf("%s: exit code %d, want %d:\n%s", line, got, code, &out)
 	}
 	for _, phrase := range phrases {
@@ -129,6 +139,9 @@ func (s *stage) expect(line string, code int, phrases ...string) {
 		}
 	}
 }
+
+// raceWithProxies is progress that a command leaves out if the proxies are quicker than its first look.
+var raceWithProxies = regexp.MustCompile(`(?m)^Waiting for every proxy .*\n`)
 
 // play runs the commands of a transcript, and compares what they print with the rest of it.
 // A line "$ echo TEXT | csi-fence ..." types TEXT.
@@ -148,14 +161,37 @@ func (s *stage) play(name string) {
 		fmt.Fprint(&out, line)
 		piped, command, _ := strings.Cut(strings.TrimSpace(line), "csi-fence ")
 		typed := strings.TrimSuffix(strings.TrimPrefix(strings.TrimPrefix(piped, "$ "), "echo "), " | ")
-		if code := s.runOn(s.t.Context(), &out, typed, command); code != 0 {
+		if code := s.runOn(s.t.Context(), &out, strings.NewReader(typed), command); code != 0 {
 			fmt.Fprintf(&out, "[exit %d]\n", code)
 		}
 	}
+	got := raceWithProxies.ReplaceAllString(out.String(), "")
 	if *updateTranscripts {
-		succeed(s.t, os.WriteFile(path, []byte(out.String()), 0o644))
-	} else if diff := cmp.Diff(strings.Split(string(want), "\n"), strings.Split(out.String(), "\n")); diff != "" {
+		succeed(s.t, os.WriteFile(path, []byte(got), 0o644))
+	} else if diff := cmp.Diff(strings.Split(string(want), "\n"), strings.Split(got, "\n")); diff != "" {
 		s.t.Errorf("%s (-want +got); -update-transcripts rewrites it:\n%s", path, diff)
+	}
+}
+
+// follow runs the kubectl commands that a command advises for one kind of finding, as a person would paste them.
+func (s *stage) follow(line string, code admin.Code) {
+	s.t.Helper()
+	var out screen
+	s.runOn(s.t.Context(), &out, nil, line+" -o json")
+	var answer struct{ Findings []admin.Finding }
+	succeed(s.t, json.Unmarshal([]byte(out.String()), &answer))
+	i := slices.IndexFunc(answer.Findings, func(f admin.Finding) bool { return f.Code == code })
+	if i < 0 {
+		s.t.Fatalf("%s: no finding %s in:\n%s", line, code, &out)
+	}
+	for _, step := range answer.Findings[i].Next {
+		if strings.HasPrefix(step.Command, "kubectl ") {
+			shell := exec.CommandContext(s.t.Context(), "sh", "-c", step.Command)
+			shell.Stdin, shell.Env = strings.NewReader(step.Manifest), append(os.Environ(), "KUBECACHEDIR="+filepath.Dir(s.kubeconfig))
+			if output, err := shell.CombinedOutput(); err != nil {
+				s.t.Fatalf("%s: %v:\n%s", step.Command, err, output)
+			}
+		}
 	}
 }
 

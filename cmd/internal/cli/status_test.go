@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"net"
 	"os"
 	"regexp"
 	"time"
@@ -86,7 +87,7 @@ func statusFollowsAHandover(s *stage) {
 	ctx, interrupt := context.WithCancel(s.t.Context())
 	var out screen
 	exited := make(chan int)
-	go func() { exited <- s.runOn(ctx, &out, "", "status -n db --watch") }()
+	go func() { exited <- s.runOn(ctx, &out, nil, "status -n db --watch") }()
 	shows := func(row string) {
 		leasetest.Eventually(s.t, "the watch shows "+row, func() bool { return regexp.MustCompile(row).MatchString(out.String()) })
 	}
@@ -98,5 +99,24 @@ func statusFollowsAHandover(s *stage) {
 	interrupt()
 	if code, rows := <-exited, regexp.MustCompile(`(?m)^data `).FindAllString(out.String(), -1); code != 0 || len(rows) != 2 {
 		s.t.Errorf("exit code %d, and want one row for each holder:\n%s", code, &out)
+	}
+}
+
+func noCommandTakesAnAbsentStoreForAnEmptyOne(s *stage) {
+	s.wrapped("n1")
+	s.claim("db/data")
+	s.createPod("db/pg-0", "n1", "data")
+	if s.storeFlags == nil {
+		s.storeFlags = []string{"--as=stranger"}
+		s.expect("audit -n db", exitCouldNotTell, "could not tell", "forbidden")
+	} else {
+		// It takes connections, and never answers.
+		mute, err := net.Listen("tcp", "127.0.0.1:0")
+		succeed(s.t, err)
+		defer mute.Close()
+		s.storeFlags = []string{"--store=etcd", "--etcd-endpoints=http://" + mute.Addr().String(), "--request-timeout=100ms"}
+	}
+	for _, line := range []string{"status -n db", "status --nodes", "explain pg-0 -n db", "check", "verify data -n db --fencing-token 1"} {
+		s.expect(line, exitCouldNotTell, "could not tell")
 	}
 }

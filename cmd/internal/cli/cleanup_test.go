@@ -1,0 +1,44 @@
+package cli
+
+import (
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-fence/csi-fence/deploy/inject"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+func cleanupLeavesNothing(s *stage) {
+	ctx, core := s.t.Context(), s.kube.CoreV1()
+	holdOnN1(s, "data", "tampered")
+	s.damage(subjectOf("db/tampered").Name())
+	s.silence("n2")
+	change(s, lease.ClusterName, func(c *lease.Cluster) { c.Mode = lease.ModeObserve })
+	patched := func(_ metav1.Object, err error) { succeed(s.t, err) }
+	patched(core.Nodes().Patch(ctx, "n2", types.MergePatchType,
+		[]byte(`{"spec":{"taints":[{"key":"csi-fence.io/lost","effect":"NoSchedule"},{"key":"gpu","effect":"NoSchedule"}]}}`), metav1.PatchOptions{}))
+	patched(core.PersistentVolumeClaims("db").Patch(ctx, "data", types.MergePatchType,
+		[]byte(`{"metadata":{"annotations":{"csi-fence.io/verdict":"protected","csi-fence.io/scope":"node"}}}`), metav1.PatchOptions{}))
+	patched(core.Pods("db").Patch(ctx, "data-0", types.MergePatchType,
+		[]byte(`{"metadata":{"annotations":{"token.csi-fence.io/data":"1"}}}`), metav1.PatchOptions{}))
+	s.createPod("web/driver", "n1")
+	patched(core.Pods("web").Patch(ctx, "driver", types.MergePatchType,
+		[]byte(`{"metadata":{"labels":{"`+inject.WrappedLabel+`":"true"}}}`), metav1.PatchOptions{}))
+
+	stop := s.beat("n1")
+	s.expect("cleanup", 1, "nothing was removed", "pod web/driver")
+	succeed(s.t, core.Pods("web").Delete(ctx, "driver", *metav1.NewDeleteOptions(0)))
+	s.expect("cleanup", 1, "nothing was removed", "still runs on node n1")
+	s.mustStillHold("db/data")
+	stop()
+	s.proxy("n1", func(n *lease.Node) { n.Stopped = true })
+	s.play("cleanup")
+
+	claim, err := core.PersistentVolumeClaims("db").Get(ctx, "data", metav1.GetOptions{})
+	succeed(s.t, err)
+	node, err := core.Nodes().Get(ctx, "n2", metav1.GetOptions{})
+	succeed(s.t, err)
+	if len(s.records()) > 0 || len(claim.Annotations) != 1 || len(node.Spec.Taints) != 1 || s.isTainted("n2") {
+		s.t.Errorf("want only what people wrote; got records %v, annotations %v, taints %v", s.records(), claim.Annotations, node.Spec.Taints)
+	}
+}

@@ -1,0 +1,37 @@
+package cli
+
+import (
+	"context"
+	"strings"
+	"sync"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-fence/csi-fence/lease/leasetest"
+)
+
+func aTenantIsServedByTheMirror(s *stage) {
+	s.apply("tenants")
+	holdOnN1(s, "data")
+	s.createPod("db/data-1", "n2", "data")
+	s.wait("db/data", "db/data-1", "n2")
+	s.claim("db/on-host", onHostPath)
+	s.expect("status -n db --as dba", 0, "unknown", "no controller has put its status on the claim")
+
+	ctx, stop := context.WithCancel(s.t.Context())
+	var log screen
+	var running sync.WaitGroup
+	running.Go(func() { s.runOn(ctx, &log, nil, "controller --kubeconfig "+s.kubeconfig) })
+	defer running.Wait()
+	defer stop()
+	leasetest.Eventually(s.t, "the controller has mirrored the claims and the token", func() bool {
+		var out screen
+		s.runOn(ctx, &out, nil, "status -n db --as dba")
+		pod, err := s.kube.CoreV1().Pods("db").Get(ctx, "data-0", metav1.GetOptions{})
+		succeed(s.t, err)
+		return !strings.Contains(out.String(), "unknown") && pod.Annotations["token.csi-fence.io/data"] == stageToken.String()
+	})
+	stop()
+	running.Wait()
+	s.play("tenant")
+}

@@ -1,0 +1,142 @@
+package gate
+
+import (
+	"fmt"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-fence/csi-fence/e2e/internal/rig"
+	"github.com/csi-fence/csi-fence/e2e/internal/rig/rigtest"
+	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+func setScope(t *testing.T, c *rigtest.Cluster, v *rigtest.Volume, value string) {
+	t.Helper()
+	patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:%q}}}`, fencing.ScopeAnnotation, value)
+	_, err := c.Kube.CoreV1().PersistentVolumeClaims(c.Name).Patch(t.Context(), v.Claim, types.MergePatchType, patch, metav1.PatchOptions{})
+	rigtest.Must(t, err)
+}
+
+func TestScopeComesFromTheClaimThePVTheClassAndThenTheFlag(t *testing.T) {
+	c := on(t, rigtest.Kube)
+	plain, flagged := c.Node("plain"), c.Node("flagged", "--scope", "node")
+	for _, test := range []struct {
+		node   *rigtest.Node
+		volume rigtest.Volume
+		want   lease.Scope
+	}{
+		{plain, rigtest.Volume{Claim: "default"}, lease.ScopePod},
+		{plain, rigtest.Volume{Claim: "shared", Volume: readWriteMany}, lease.ScopeOff},
+		{plain, rigtest.Volume{Claim: "inline", Volume: rig.Volume{Inline: true, Unstaged: true}}, lease.ScopeOff},
+		{plain, rigtest.Volume{Claim: "as-typed", OnClaim: scope(" Node\n")}, lease.ScopeNode},
+		{flagged, rigtest.Volume{Claim: "flag"}, lease.ScopeNode},
+		{flagged, rigtest.Volume{Claim: "class", OnClass: scope("pod")}, lease.ScopePod},
+		{flagged, rigtest.Volume{Claim: "pv", OnPV: scope("off"), OnClass: scope("pod")}, lease.ScopeOff},
+		{flagged, rigtest.Volume{Claim: "claim", OnClaim: scope("pod"), OnPV: scope("off"), OnClass: scope("node")}, lease.ScopePod},
+	} {
+		v := c.Add(test.volume)
+		test.node.Pod(v.Claim, v).Start()
+		got := lease.ScopeOff
+		if record := v.Record(); record.Revision != "" {
+			got = record.Hold.Policy.Scope
+		}
+		if got != test.want {
+			t.Errorf("volume %s has scope %s, want %s", v.Claim, got, test.want)
+		}
+	}
+}
+
+func TestATenantCannotAskForAutomaticFailover(t *testing.T) {
+	c := on(t, rigtest.Kube)
+	n, auto := c.Node("n1"), map[string]string{fencing.FailoverAnnotation: "auto"}
+	for want, volume := range map[lease.Failover]rigtest.Volume{
+		lease.FailoverManual: {Claim: "on-claim", OnClaim: auto},
+		lease.FailoverAuto:   {Claim: "on-class", OnClass: auto},
+	} {
+		v := c.Add(volume)
+		if got := n.Pod(v.Claim, v).Start().AwaitToken().Hold.Policy.Failover; got != want {
+			t.Errorf("volume %s has failover %s, want %s", v.Claim, got, want)
+		}
+	}
+}
+
+func TestAnUnknownScopeIsRefusedWithItsObjectsName(t *testing.T) {
+	c := on(t, rigtest.Kube)
+	n, v := c.Node("n1"), c.Add(rigtest.Volume{Claim: "data", OnClass: scope("pods")})
+	pod := n.Pod("db", v)
+	pod.Refused(rigtest.Mount, codes.Aborted, "StorageClass "+v.PV, `"pods"`)
+	mustNotReachDriver(t, n, v, rig.Stage)
+	c.AwaitEvent("db", "FenceRefused", "StorageClass "+v.PV)
+	setScope(t, c, v, "pod")
+	pod.Start()
+}
+
+func TestPolicyIsFixedWhileTheVolumeIsHeld(t *testing.T) {
+	c := on(t, rigtest.Kube)
+	n1, n2, v := c.Node("n1"), c.Node("n2"), c.Volume("data")
+	writer, local, remote := n1.Pod("writer", v).Start(), n1.Pod("local", v), n2.Pod("remote", v)
+	setScope(t, c, v, "off")
+	local.Refused(rigtest.Publish, codes.Aborted, "writer")
+	remote.Refused(rigtest.Mount, codes.Aborted, "writer")
+	writer.Stop()
+	free := v.AwaitFree()
+	c.AwaitEvent("data", "FenceReleased", "writer", "unmounted")
+	remote.Start()
+	v.MustBeUnchanged(free)
+
+	// The other way round, a mounted volume is taken with no restart.
+	setScope(t, c, v, "pod")
+	remote.AwaitToken()
+}
+
+func TestObserveModeRefusesNothingAndSaysWhatItWould(t *testing.T) {
+	c := on(t, rigtest.Kube)
+	n1, n2 := c.Node("n1", "--mode", "observe"), c.Node("n2", "--mode", "observe")
+	v := c.Add(rigtest.Volume{Claim: "data", Overlaps: true})
+	n1.Pod("first", v).Start().AwaitToken()
+	for name, n := range map[string]*rigtest.Node{"near": n1, "far": n2} {
+		n.Pod(name, v).Do(rigtest.Mount)
+		c.AwaitEvent(name, "FenceWouldRefuse", "/first")
+		n.AwaitNote(v, lease.NoteTwoWriters)
+	}
+
+	pod := n1.Pod("in-outage", c.Volume("other"))
+	n1.Tap.Partition()
+	pod.Do(rigtest.Mount)
+	pod.SetRunning(true)
+	n1.Tap.Heal()
+	pod.AwaitToken()
+}
+
+func TestTheModeOverrideActsOnOpenCallsAndOutlivesARestart(t *testing.T) {
+	onBothStores(t, func(t *testing.T, c *rigtest.Cluster) {
+		override := func(settings lease.Cluster) {
+			_, err := lease.Update(t.Context(), c.Store, lease.ClusterName, func(r *lease.Cluster) error {
+				r.Mode, r.DriverModes = settings.Mode, settings.DriverModes
+				return nil
+			})
+			rigtest.Must(t, err)
+		}
+		n1, n2, v := c.Node("n1"), c.Node("n2"), c.Add(rigtest.Volume{Claim: "data", Overlaps: true})
+		n1.Pod("first", v).Start()
+		outcome := n2.Pod("second", v).Begin(rigtest.Mount)
+		n2.AwaitNote(v, lease.NoteWaiting)
+		override(lease.Cluster{Mode: lease.ModeObserve})
+		rigtest.Must(t, outcome())
+
+		n2.Settle()
+		third, fourth := n2.Pod("third", v), n2.Pod("fourth", v)
+		n2.Tap.Partition()
+		n2.Restart()
+		third.Do(rigtest.Publish)
+		n2.Tap.Heal()
+
+		override(lease.Cluster{Mode: lease.ModeObserve, DriverModes: map[string]lease.Mode{c.Driver: lease.ModeEnforce}})
+		n2.Await("enforces", func(r lease.Node) bool { return r.Mode == lease.ModeEnforce })
+		fourth.Refused(rigtest.Publish, codes.Aborted, "held by")
+	})
+}

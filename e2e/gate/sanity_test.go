@@ -25,6 +25,12 @@ import (
 // provisioner is as much of a controller service as csi-sanity needs to test a node.
 type provisioner struct {
 	csi.UnimplementedControllerServer
+	*rig.Driver
+}
+
+func (provisioner) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
+	controller := &csi.PluginCapability_Service{Type: csi.PluginCapability_Service_CONTROLLER_SERVICE}
+	return &csi.GetPluginCapabilitiesResponse{Capabilities: []*csi.PluginCapability{{Type: &csi.PluginCapability_Service_{Service: controller}}}}, nil
 }
 
 func (provisioner) ControllerGetCapabilities(context.Context, *csi.ControllerGetCapabilitiesRequest) (*csi.ControllerGetCapabilitiesResponse, error) {
@@ -54,7 +60,7 @@ func TestCSISanityGivesTheSameResultsThroughTheProxy(t *testing.T) {
 	listener, err := net.Listen("unix", n.Driver.Socket)
 	rigtest.Must(t, err)
 	server := grpc.NewServer()
-	csi.RegisterIdentityServer(server, n.Driver)
+	csi.RegisterIdentityServer(server, provisioner{Driver: n.Driver})
 	csi.RegisterNodeServer(server, n.Driver)
 	csi.RegisterControllerServer(server, provisioner{})
 	go server.Serve(listener) //nolint:errcheck // It ends with Stop.

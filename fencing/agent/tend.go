@@ -78,6 +78,9 @@ func (a *Agent) describe(ctx context.Context, v *volume, key lease.VolumeKey, pv
 	defer cancel()
 	subject, policy, err := a.cluster.Describe(ctx, key, pv, shared)
 	if err != nil {
+		if subject.Claim.Name != "" {
+			v.locked(func() { v.entry.Subject = subject }) // Only the claim leads from a stage to the pods to tell.
+		}
 		return fmt.Errorf("its policy cannot be read: %w", err)
 	}
 	pods, _ := a.cluster.Pods()

@@ -76,11 +76,6 @@ func (p *pod) checkNamesAreFree() error {
 		if sidecarNames.MatchString(c.Name) {
 			return fmt.Errorf("it has a container %q but no annotation %s: start from the driver's own manifest", c.Name, undoAnnotation)
 		}
-		for _, mount := range c.VolumeMounts {
-			if volumeNames.MatchString(mount.Name) {
-				return fmt.Errorf("the sidecar needs the volume name %q: rename that volume", mount.Name)
-			}
-		}
 	}
 	for _, volume := range p.Spec.Volumes {
 		if volumeNames.MatchString(volume.Name) {

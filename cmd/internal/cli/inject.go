@@ -73,11 +73,26 @@ The input is YAML or JSON, of at most 16 MiB. Nothing is sent to a cluster.`,
 			case len(o.etcd.Endpoints) > 0 || o.etcd.Secret != "":
 				return errors.New("--etcd-endpoints and --etcd-secret need --store etcd")
 			}
+			if err := checkProxyArgs(o.sidecar.ProxyArgs); err != nil {
+				return fmt.Errorf("--proxy-arg: %w", err)
+			}
 			return o.filter(cmd, func(file manifest.File) (inject.Result, error) { return inject.Inject(file, o.namespace, o.sidecar) })
 		},
 	}
 	o.addFlags(cmd.Flags())
 	return cmd
+}
+
+// checkProxyArgs catches a typo here, since on the nodes it would take the driver down.
+func checkProxyArgs(args []string) error {
+	flags := newProxyCommand().Flags()
+	if err := flags.Parse(args); err != nil {
+		return err
+	}
+	if flags.NArg() > 0 {
+		return fmt.Errorf("%q is no flag: write --proxy-arg=--NAME=VALUE", flags.Arg(0))
+	}
+	return nil
 }
 
 func newUninjectCommand() *cobra.Command {

@@ -21,7 +21,7 @@ func retainCommand(pv *corev1.PersistentVolume) []string {
 // adviseLocalDriver gives the steps from a hostPath or local PV to one of the local driver. The claim's pods are on nodes.
 func (c *audited) adviseLocalDriver(found *Finding, nodes []string) {
 	directory := path.Clean(directoryOf(c.pv))
-	found.then("Enable the chart's localDriver, with a root that contains " + directory + ".")
+	found.then("Set localDriver.enabled in the chart, and localDriver.root to a directory above " + directory + ".")
 	found.then("Keep the data when the claim goes:", retainCommand(c.pv)...)
 	for _, u := range c.users {
 		if u.scales() {

@@ -7,25 +7,27 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-func modeAndMaintenanceWaitForEveryProxy(s *stage) {
-	obey := func(ctx context.Context, n *lease.Node) error {
-		cluster, err := lease.Get[lease.Cluster](ctx, s.store, lease.ClusterName)
-		n.Mode, n.Maintenance, n.Promise = cmp.Or(cluster.ModeFor(n.Driver), lease.ModeEnforce), "", &lease.Promise{}
-		if cluster.Maintenance != nil {
-			n.Maintenance, n.Promise = cluster.Maintenance.ID, nil
-		}
-		return err
+// obey is a proxy that follows the cluster's record, and promises outside a window.
+func (s *stage) obey(ctx context.Context, n *lease.Node) error {
+	cluster, err := lease.Get[lease.Cluster](ctx, s.store, lease.ClusterName)
+	n.Mode, n.Maintenance, n.Promise = cmp.Or(cluster.ModeFor(n.Driver), lease.ModeEnforce), "", &lease.Promise{}
+	if cluster.Maintenance != nil {
+		n.Maintenance, n.Promise = cluster.Maintenance.ID, nil
 	}
+	return err
+}
+
+func modeAndMaintenanceWaitForEveryProxy(s *stage) {
 	s.expect("mode observe", 1, "no proxy has a record")
 	s.expect("maintenance start --for 1h", 1, "no proxy has a record")
 	s.wrapped("n1", "stopped")
 	s.proxy("stopped", func(n *lease.Node) { n.Stopped = true })
-	s.beat("n1", obey)
+	s.beat("n1", s.obey)
 	s.play("mode")
 	s.play("maintenance")
 
 	s.wrapped("n2")
-	stop := s.beat("n2", obey, func(_ context.Context, n *lease.Node) error { n.Promise = &lease.Promise{}; return nil })
+	stop := s.beat("n2", s.obey, func(_ context.Context, n *lease.Node) error { n.Promise = &lease.Promise{}; return nil })
 	s.expect("maintenance start --for 1h --timeout 1s", 1, "do not take the store away", "withdraw its promise on: ", "n2")
 	stop()
 	s.silence("n2")

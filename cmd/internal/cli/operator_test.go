@@ -30,6 +30,7 @@ func TestOperatorCommands(t *testing.T) {
 		{"ModeAndMaintenanceWaitForEveryProxy", both, modeAndMaintenanceWaitForEveryProxy},
 		{"CleanupLeavesNothing", both, cleanupLeavesNothing},
 		{"ATenantIsServedByTheMirror", kubeOnly, aTenantIsServedByTheMirror},
+		{"ThePlansPrepareWithTheirOwnRights", kubeOnly, thePlansPrepareWithTheirOwnRights},
 	}
 	th := openTheatre(t)
 	for _, scene := range scenes {

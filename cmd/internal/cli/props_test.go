@@ -80,10 +80,12 @@ func (s *stage) records() (all []lease.Record) {
 	return all
 }
 
-// apply creates the objects of a file in testdata/scenes, with their status, and deletes those marked as being deleted.
-func (s *stage) apply(name string) {
+func (s *stage) apply(scene string) { s.applyFile(filepath.Join("testdata", "scenes", scene+".yaml")) }
+
+// applyFile creates objects with their status, and deletes those marked as being deleted.
+func (s *stage) applyFile(path string) {
 	s.t.Helper()
-	text, err := os.ReadFile(filepath.Join("testdata", "scenes", name+".yaml"))
+	text, err := os.ReadFile(path)
 	succeed(s.t, err)
 	ctx, client := s.t.Context(), dynamic.NewForConfigOrDie(s.config)
 	for document := range strings.SplitSeq(string(text), "\n---\n") {

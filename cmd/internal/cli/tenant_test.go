@@ -16,6 +16,7 @@ func aTenantIsServedByTheMirror(s *stage) {
 	s.createPod("db/data-1", "n2", "data")
 	s.wait("db/data", "db/data-1", "n2")
 	s.claim("db/on-host", onHostPath)
+	s.awaitRights("status -n db --as dba")
 	s.expect("status -n db --as dba", 0, "unknown", "no controller has put its status on the claim")
 
 	ctx, stop := context.WithCancel(s.t.Context())

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	appsv1 "k8s.io/api/apps/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
@@ -120,7 +121,8 @@ type rollout struct {
 }
 
 func isWorkload(object manifest.Object) bool {
-	return object.GroupVersionKind().Group == appsv1.GroupName && slices.Contains([]string{"DaemonSet", "StatefulSet", "Deployment"}, object.Kind)
+	return object.GroupVersionKind().Group == appsv1.GroupName &&
+		slices.Contains([]string{"daemonset", "statefulset", "deployment"}, strings.ToLower(object.Kind))
 }
 
 func readWorkload(object manifest.Object) (workload, error) {
@@ -144,7 +146,7 @@ func readWorkload(object manifest.Object) (workload, error) {
 
 // checkRollout refuses a rollout that starts the new pod beside the old one, which would wait for it for ever.
 func (w workload) checkRollout() error {
-	surges := w.Kind == "Deployment"
+	surges := strings.EqualFold(w.Kind, "Deployment")
 	if surge := w.strategy.RollingUpdate.MaxSurge; surge != nil {
 		surges = surge.String() != "0" && surge.String() != "0%"
 	}

@@ -7,6 +7,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -69,8 +70,10 @@ func (o Options) Validate() error {
 		return fmt.Errorf("kubelet's directory %q is not an absolute path", o.KubeletDir)
 	case o.MetricsPort < 0 || o.MetricsPort > 65535:
 		return fmt.Errorf("the metrics port %d is not a port", o.MetricsPort)
-	case o.SelfFenceAfter.Duration < 0 || o.WatchdogTimeout.Duration < 0:
-		return errors.New("the self-fence and watchdog timeouts cannot be negative")
+	case o.SelfFenceAfter.Duration != 0 && o.SelfFenceAfter.Duration < time.Second:
+		return fmt.Errorf("self-fence-after (%s) must be at least 1s", o.SelfFenceAfter.Duration)
+	case o.WatchdogTimeout.Duration < 0 || o.WatchdogTimeout.Duration%time.Second != 0:
+		return fmt.Errorf("the watchdog timeout (%s) must be a whole number of seconds", o.WatchdogTimeout.Duration)
 	}
 	_, modeErr := lease.ParseMode(string(cmp.Or(o.Mode, lease.ModeEnforce)))
 	_, failoverErr := lease.ParseFailover(string(cmp.Or(o.Failover, lease.FailoverManual)))

@@ -144,6 +144,10 @@ func yamlToJSON(text []byte, line int) ([]byte, error) {
 		_, err = yaml.YAMLToJSON(append(bytes.Repeat([]byte("\n"), line-1), text...))
 		return nil, fmt.Errorf("the document at line %d is neither YAML nor JSON: %w", line, err)
 	}
+	// The parser stops at a "---" that splitYAML did not see, and would silently drop the rest.
+	if bytes.Contains(text, []byte("\r---")) {
+		return nil, fmt.Errorf("the document at line %d ends lines with CR alone: save it with LF or CRLF", line)
+	}
 	// Of a repeated key the last wins, so two files joined without "---" would silently lose the first.
 	if len(topLevelKind.FindAll(text, 2)) > 1 {
 		return nil, fmt.Errorf("the document at line %d has kind twice: put a line of --- between objects", line)

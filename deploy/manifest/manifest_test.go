@@ -53,6 +53,7 @@ func TestBadInputNamesTheCause(t *testing.T) {
 		"yaml: line 7":                  podYAML + "---\na: b\n\tc: d\n",
 		"apiVersion or kind is missing": "replicas: 3\n",
 		"want a Kubernetes object":      "chart not found",
+		"CR alone":                      strings.ReplaceAll(podYAML+"---\n"+podYAML, "\n", "\r"),
 		"kind twice":                    podYAML + podYAML,
 		"items[1]":                      `{"apiVersion":"v1","kind":"List","items":[` + podJSON + `,7]}`,
 	} {

@@ -1,4 +1,6 @@
 {{- if .Values.drivers }}
+{{- if ne (empty .Values.etcd.username) (empty .Values.etcd.password) }}{{ fail "etcd.username and etcd.password go together" }}{{ end }}
+{{- if ne (empty .Values.etcd.cert) (empty .Values.etcd.key) }}{{ fail "etcd.cert and etcd.key go together" }}{{ end }}
 apiVersion: v1
 kind: ConfigMap
 {{ include "csi-fence.metadata" (list . "csi-fence-webhook") }}

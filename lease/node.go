@@ -35,6 +35,8 @@ type Node struct {
 	Stopped bool `json:"stopped,omitempty"`
 	// Watchdog is whether the proxy was given one.
 	Watchdog bool `json:"watchdog,omitempty"`
+	// CannotSeal marks a node that cannot freeze and kill pods. Its proxy turns down a request to seal.
+	CannotSeal bool `json:"cannotSeal,omitempty"`
 
 	Promise *Promise `json:"promise,omitempty"`
 	// NoPromise is why the proxy would not promise, even for an auto volume.

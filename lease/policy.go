@@ -50,6 +50,7 @@ type Obstacle string
 // The obstacles.
 const (
 	ObstaclePinned       Obstacle = "the PV's node affinity pins it to one node"
+	ObstacleUnsealable   Obstacle = "its filesystem cannot be sealed: it is not ext4 or XFS, or not the volume's alone"
 	ObstacleNoWatchdog   Obstacle = "the node has no watchdog"
 	ObstacleWatchdogBusy Obstacle = "another program has the node's watchdog open"
 	ObstacleNoCgroupKill Obstacle = "the node cannot seal: it needs pods in cgroup v2, with cgroup.kill (Linux 5.14)"

@@ -70,6 +70,8 @@ func (c *Client) PlanRelease(ctx context.Context, order ReleaseOrder) (*ReleaseP
 		switch beating := pulse.Beating(proxy); {
 		case beating && order.NodeIsOff:
 			return nil, errNodeIsOn(plan.Node)
+		case beating && proxy.CannotSeal:
+			return nil, fmt.Errorf("node %s is alive, and %s; delete the pod instead", plan.Node, lease.ObstacleNoCgroupKill)
 		case beating && proxy.Mode == lease.ModeObserve:
 			return nil, fmt.Errorf("the proxy on node %s is in observe mode, where it seals nothing and refuses nothing; delete the pod instead", plan.Node)
 		case beating:

@@ -88,6 +88,7 @@ type Agent struct {
 	settings atomic.Pointer[lease.Cluster]
 	// scanned is whether the last look at kubelet's directory could read all of it.
 	scanned atomic.Bool
+	canSeal atomic.Bool
 	heart   heart
 	dog     dog
 }
@@ -120,7 +121,7 @@ func newAgent(config Config, p ports) (*Agent, error) {
 	a := &Agent{
 		config: config, ports: p, log: config.Log, started: p.wallClock().UTC(), volumes: map[lease.Name]*volume{},
 		ready: make(chan struct{}), stopping: make(chan struct{}),
-		heart: heart{wake: make(chan struct{}, 1), heard: make(chan struct{})},
+		heart: heart{wake: make(chan struct{}, 1), save: make(chan struct{}, 1), heard: make(chan struct{})},
 	}
 	if err := a.recall(); err != nil {
 		return nil, err
@@ -174,6 +175,7 @@ func (a *Agent) Run(ctx context.Context) (err error) {
 	a.sealIfOverdue()
 	a.eachVolume(a.wakeSealer)
 	a.background(a.guard)
+	a.background(a.keepSavingStanding)
 	a.adopt()
 	a.background(a.reconcile)
 	a.background(a.followOwnRecords)
@@ -231,6 +233,6 @@ func (a *Agent) self() rules.Self {
 	standing := a.heart.standing.Load()
 	return rules.Self{
 		NodeKey: a.key, Epoch: standing.Epoch, Heard: closed(a.heart.heard), Overdue: standing.Overdue(a.machine.Now()),
-		Observing: a.observing(), Now: a.wallClock(),
+		Observing: a.observing(), CannotSeal: !a.canSeal.Load(), Now: a.wallClock(),
 	}
 }

@@ -2,12 +2,10 @@ package agent
 
 import (
 	"context"
-	"errors"
 	"sync"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/host"
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
-	"github.com/csi-fence/csi-fence/lease"
 )
 
 // feedsPerTimeout keeps nearly all of the watchdog's timeout for a seal, or for a restart after a crash.
@@ -52,7 +50,7 @@ func (a *Agent) guardOnce() (err error) {
 	case !standing.MayFeed(a.machine.Now(), confirmed):
 		return nil
 	case a.dog.device == nil:
-		a.dog.device, err = a.machine.OpenWatchdog(standing.Terms.WatchdogTimeout)
+		a.dog.device, err = a.machine.OpenWatchdog(a.key.Journal, standing.Terms.WatchdogTimeout)
 		return err
 	default:
 		return a.dog.device.Feed()
@@ -81,6 +79,21 @@ func (a *Agent) sealIfOverdue() (confirmed bool) {
 	return confirmed
 }
 
+// shutPromised reports whether every sealed auto volume is shut down. A proxy that is stopped while it is cut off
+// is most likely on a node that is going down, and that will unmount them with no proxy in the way.
+func (a *Agent) shutPromised() bool {
+	shut := true
+	a.eachVolume(func(v *volume) {
+		v.locked(func() {
+			if v.entry.Promised() && v.entry.Seal != rules.Unsealed {
+				a.note(v, v.entry.Sealed(rules.SealShut))
+				shut = shut && v.seal.shut
+			}
+		})
+	})
+	return shut
+}
+
 func (d *dog) armed() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -94,23 +107,4 @@ func (d *dog) disarm() error {
 		return nil
 	}
 	return device.Disarm()
-}
-
-// recallStanding reads what an earlier run promised.
-func (a *Agent) recallStanding() error {
-	boot, err := a.machine.Boot()
-	if err != nil {
-		return err
-	}
-	standing, err := a.journal.Standing()
-	if errors.Is(err, lease.ErrNewerFormat) {
-		return err
-	} else if err != nil {
-		a.log.Error("the promise's file is damaged, so its deadline counts as passed", "error", err)
-		standing = rules.Standing{Terms: &a.config.Promise}
-	}
-	a.heart.saved = standing
-	a.heart.standing.Store(new(standing.OnBoot(boot)))
-	a.settings.Store(&lease.Cluster{Mode: standing.Mode})
-	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"reflect"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -20,7 +21,7 @@ const (
 	beatGap = 200 * time.Millisecond
 )
 
-// heart is the state of the heartbeat. Only the heartbeat's goroutine changes it.
+// heart is the state of the heartbeat. Only the heartbeat's goroutine changes the standing.
 type heart struct {
 	wake chan struct{}
 	// heard is closed by the first acknowledgement.
@@ -29,7 +30,11 @@ type heart struct {
 	// acknowledged is the rules.Instant at which the last acknowledged heartbeat was sent.
 	acknowledged atomic.Int64
 
-	saved rules.Standing
+	// save wakes keepSavingStanding. saving guards saved, which is what the journal has.
+	save   chan struct{}
+	saving sync.Mutex
+	saved  rules.Standing
+
 	// failedToPromise is what kept the last heartbeat from making the promise that it was meant to.
 	failedToPromise lease.Obstacle
 	// stored is the node's record, while current.
@@ -73,7 +78,7 @@ func (a *Agent) beatInterval() time.Duration {
 
 // mayLeave disarms the watchdog if there is no promise left, or if it has been kept.
 func (a *Agent) mayLeave() bool {
-	if a.heart.standing.Load().Terms != nil && !a.sealIfOverdue() {
+	if a.heart.standing.Load().Terms != nil && (!a.sealIfOverdue() || !a.shutPromised()) {
 		return false
 	}
 	a.endTasks()
@@ -164,16 +169,15 @@ func (a *Agent) prepare(promise *lease.Promise, sent rules.Instant) lease.Obstac
 		return ""
 	}
 	before := *a.heart.standing.Load()
-	sending := before.Sending(promise, sent)
-	if err := a.saveStanding(sending); err != nil {
+	if before.Terms == nil && a.commitStanding(before.Sending(promise, sent)) != nil {
 		return lease.ObstacleJournal
 	}
-	a.heart.standing.Store(&sending)
 	err := a.guardOnce()
 	if err == nil && a.dog.armed() {
 		return ""
 	}
 	a.heart.standing.Store(&before)
+	a.saveStanding()
 	if errors.Is(err, syscall.EBUSY) {
 		return lease.ObstacleWatchdogBusy
 	}
@@ -199,8 +203,14 @@ func (a *Agent) acknowledged(heartbeat lease.Node, sent rules.Instant) {
 	}
 
 	// The watchdog is disarmed first: after a crash, a proxy whose journal shows no promise would not feed it.
-	if err := errors.Join(a.guardOnce(), a.saveStanding(standing)); err != nil {
-		a.log.Error("cannot keep the promise's state", "error", err)
+	if err := a.guardOnce(); err != nil {
+		a.log.Error("cannot tend the watchdog", "error", err)
+	}
+	if standing.Terms != nil && standing.Epoch == before.Epoch {
+		// A slow disk must not hold up the next heartbeat, and an earlier deadline on it is safe.
+		nudge(h.save)
+	} else {
+		a.saveStanding()
 	}
 	if (before.Terms == nil) != (standing.Terms == nil) {
 		a.log.Info("promise changed", "promising", standing.Terms != nil, "obstacle", heartbeat.NoPromise)
@@ -208,19 +218,6 @@ func (a *Agent) acknowledged(heartbeat lease.Node, sent rules.Instant) {
 	if first || wasOverdue || standing.Epoch != before.Epoch {
 		a.eachVolume(a.wakeTender)
 	}
-}
-
-func (a *Agent) saveStanding(standing rules.Standing) error {
-	if reflect.DeepEqual(standing, a.heart.saved) {
-		return nil
-	}
-	err := a.journal.SaveStanding(standing)
-	if err == nil {
-		a.heart.saved = standing
-	} else {
-		a.heart.saved = rules.Standing{} // The file may be either version.
-	}
-	return err
 }
 
 // terms are those of the promise that stands, if any: the controller may be counting by them.

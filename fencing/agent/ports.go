@@ -40,19 +40,21 @@ type machinePort interface {
 	Boot() (string, error)
 
 	Mounted(path string) (bool, error)
+	Pinned(target string) (bool, error)
 	Inline(target string) bool
 	Forgotten(path string) bool
 	Scan(driver string, known func(path string) bool) ([]host.Found, error)
 	Pod(lease.PodUID) (rules.PodState, error)
 
 	CanSeal() bool
+	Unsealable(host.Volume) bool
 	Stop(host.Volume) error
 	Quiesce(host.Volume) error
 	ShutDown(host.Volume) error
 	Unseal(host.Volume) error
 
 	HasWatchdog() bool
-	OpenWatchdog(timeout time.Duration) (host.Watchdog, error)
+	OpenWatchdog(owner lease.JournalID, timeout time.Duration) (host.Watchdog, error)
 }
 
 // driverPort is for the calls that the agent makes by itself.

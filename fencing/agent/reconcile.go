@@ -34,6 +34,7 @@ func (a *Agent) reconcile(ctx context.Context) {
 
 // adopt journals the mounts that were made without the proxy. Tending records them, or reports who is in the way.
 func (a *Agent) adopt() {
+	a.canSeal.Store(a.machine.CanSeal())
 	known := map[string]bool{}
 	found := map[lease.Name][]host.Found{}
 	a.eachVolume(func(v *volume) {
@@ -114,8 +115,11 @@ func (a *Agent) sighted(v *volume, e rules.Entry, path string) rules.Entry {
 
 func (a *Agent) sight(m rules.Mount) (seen rules.Sighting, err error) {
 	seen.Pod = rules.PodGone
-	if seen.Present, err = a.machine.Mounted(m.Path); err == nil && !m.IsStaging() {
-		seen.Pod, err = a.machine.Pod(m.Pod.UID)
+	if seen.Present, err = a.machine.Mounted(m.Path); err != nil || m.IsStaging() {
+		return seen, err
+	}
+	if seen.Pod, err = a.machine.Pod(m.Pod.UID); err == nil {
+		seen.Pinned, err = a.machine.Pinned(m.Path)
 	}
 	return seen, err
 }

@@ -24,13 +24,13 @@ func (a *Agent) report(stopping bool) lease.Node {
 	settings := *a.settings.Load()
 	node := lease.Node{
 		NodeKey: a.key, Interval: a.config.HeartbeatInterval, Version: a.config.Version, Mode: a.mode(), Defaults: a.config.Defaults,
-		Stopped: stopping, Watchdog: a.machine.HasWatchdog(),
+		Stopped: stopping, Watchdog: a.machine.HasWatchdog(), CannotSeal: !a.canSeal.Load(),
 	}
 	if window := settings.Maintenance; window != nil {
 		node.Maintenance = window.ID
 	}
 	ability := rules.Ability{
-		Watchdog: node.Watchdog, CanSeal: node.Watchdog && a.machine.CanSeal(), JournalSound: true, Observing: a.observing(), Stopping: stopping,
+		Watchdog: node.Watchdog, CanSeal: !node.CannotSeal, JournalSound: true, Observing: a.observing(), Stopping: stopping,
 	}
 	var promised bool
 	a.eachVolume(func(v *volume) {

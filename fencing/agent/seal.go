@@ -29,6 +29,8 @@ type sealProgress struct {
 	confirmed, shut bool
 	since           time.Time
 	problem         error
+	// examined is how many mounts the volume had when it was last found sealable or not.
+	examined int
 }
 
 // sealChanged reacts to a change of an entry that is or was sealed. The caller holds mu.
@@ -97,7 +99,10 @@ func (a *Agent) applySeal(v *volume) (again time.Duration, finished bool) {
 	if v.seal.round == before.round {
 		v.seal.confirmed, v.seal.shut = after.confirmed, after.shut
 	}
-	v.seal.problem = after.problem
+	if v.seal.problem = after.problem; e.Seal != rules.Unsealed && !after.confirmed {
+		// The watchdog will not wait for a tender, which may itself be waiting for the store.
+		a.reclaimForgotten(v)
+	}
 	v.mu.Unlock()
 
 	if errors.Is(after.problem, host.ErrStillRunning) && !after.confirmed && a.wallClock().Sub(before.since) < time.Second {
@@ -115,24 +120,41 @@ func (a *Agent) applySeal(v *volume) (again time.Duration, finished bool) {
 	return killEvery, finished
 }
 
-func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
+func sealTarget(e rules.Entry) host.Volume {
 	target := host.Volume{Name: e.Name()}
 	for _, m := range e.Gated() {
 		target.Paths = append(target.Paths, m.Path)
 	}
+	for _, pod := range e.Writers() {
+		target.Writers = append(target.Writers, pod.UID)
+	}
+	return target
+}
+
+// examine finds out, once its mounts are at rest, whether an auto volume could be sealed.
+// If not, every outage would reset the node. The caller holds mu.
+func (a *Agent) examine(v *volume) {
+	e := v.entry
+	if !e.Promised() {
+		v.seal.examined = 0
+	} else if len(e.Mounts) != v.seal.examined && len(v.busy) == 0 && e.Seal == rules.Unsealed && e.AtRest() {
+		v.seal.examined, e.Unsealable = len(e.Mounts), a.machine.Unsealable(sealTarget(e))
+		a.note(v, e)
+	}
+}
+
+func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
+	target := sealTarget(e)
 	if e.Seal == rules.Unsealed {
 		progress.problem = a.machine.Unseal(target)
 		return progress
 	}
-	for _, pod := range e.Writers() {
-		target.Writers = append(target.Writers, pod.UID)
-	}
-
 	progress.problem = a.machine.Stop(target)
 	// Nothing of a lost volume is flushed: it would land on top of the new holder's writes.
-	if progress.problem == nil && !progress.confirmed && e.Seal != rules.SealLost {
+	// One that may be ours is flushed before it is shut down, even if its pods could not be stopped.
+	if !progress.confirmed && e.Seal != rules.SealLost && (progress.problem == nil || e.Seal == rules.SealShut && !progress.shut) {
 		doubt := a.doubt(e)
-		progress.problem = errors.Join(doubt, a.machine.Quiesce(target))
+		progress.problem = errors.Join(progress.problem, doubt, a.machine.Quiesce(target))
 		progress.confirmed = progress.problem == nil
 	}
 	if e.Seal.ForGood() && !progress.shut {
@@ -157,12 +179,15 @@ func (a *Agent) doubt(e rules.Entry) error {
 	return nil
 }
 
-// shutBeforeUnmount keeps the unmount of a sealed volume from writing to it.
-func (a *Agent) shutBeforeUnmount(ctx context.Context, v *volume, path string) error {
+// beginUnmount journals an unmount, and keeps that of a sealed volume from writing to it.
+func (a *Agent) beginUnmount(ctx context.Context, v *volume, path string) error {
 	var needed bool
 	v.locked(func() {
 		if needed = rules.UnmountShutsDown(v.entry, path, a.self()); needed {
 			a.note(v, v.entry.Sealed(rules.SealShut))
+		} else {
+			// Under the same lock, or two unmounts could each take the other for the last.
+			a.note(v, v.entry.Moved(path, rules.Unmounting, a.wallClock()))
 		}
 	})
 	if !needed {
@@ -171,6 +196,7 @@ func (a *Agent) shutBeforeUnmount(ctx context.Context, v *volume, path string) e
 	if err := a.awaitSealer(ctx, v, func() bool { return v.seal.shut || !v.entry.Seal.ForGood() }); err != nil {
 		return fencing.Refuse(fencing.Sealed, "volume %s is sealed, and unmounting it before it is shut down could write to it: %v", v.snapshot().Subject, err)
 	}
+	a.update(v, func(e rules.Entry) rules.Entry { return e.Moved(path, rules.Unmounting, a.wallClock()) })
 	return nil
 }
 

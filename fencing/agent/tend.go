@@ -48,6 +48,7 @@ func (a *Agent) tend(ctx context.Context, v *volume) bool {
 	v.locked(func() {
 		if damaged = v.damage != nil; !damaged {
 			a.refresh(v, "")
+			a.examine(v)
 			a.reclaimForgotten(v)
 		}
 	})

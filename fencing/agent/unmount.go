@@ -42,10 +42,9 @@ func (a *Agent) unmount(ctx context.Context, c *call) error {
 
 // undo has the driver remove a mount, for kubelet or for the agent. The caller holds the path's lock.
 func (a *Agent) undo(ctx context.Context, v *volume, path string, forward fencing.Forward) error {
-	if err := a.shutBeforeUnmount(ctx, v, path); err != nil {
+	if err := a.beginUnmount(ctx, v, path); err != nil {
 		return err
 	}
-	a.update(v, func(e rules.Entry) rules.Entry { return e.Moved(path, rules.Unmounting, a.wallClock()) })
 	if err := forward(ctx); err != nil {
 		return err
 	}

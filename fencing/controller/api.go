@@ -16,6 +16,7 @@ import (
 	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
 )
 
 // api is control.Kubernetes on a real API server.
@@ -34,6 +35,14 @@ func (a api) CurrentNode(ctx context.Context, name string) (rules.Node, bool, er
 		return rules.Node{}, false, unlessGone(err)
 	}
 	return nodeOf(node), true, nil
+}
+
+func (a api) CurrentPod(ctx context.Context, wanted lease.Pod) (rules.Pod, bool, error) {
+	pod, err := a.client.CoreV1().Pods(wanted.Namespace).Get(ctx, wanted.Name, metav1.GetOptions{})
+	if err != nil {
+		return rules.Pod{}, false, unlessGone(err)
+	}
+	return cluster.PodOf(pod), lease.PodUID(pod.UID) == wanted.UID, nil
 }
 
 // nodePatch is a merge patch that applies to one version of a Node. An update would drop the fields that this build does not know.

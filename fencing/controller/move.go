@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
@@ -28,7 +29,7 @@ func MoveWorkloads(ctx context.Context, client kubernetes.Interface, store lease
 		return err
 	}
 	r := rules.NewRecords(volumes, proxies, lease.Cluster{}, damaged)
-	lost := rules.LostByNode(r)[node]
+	lost := rules.LostByNode(r, func(lease.Node) time.Duration { return 0 })[node]
 	for _, v := range released {
 		current, _ := r.Volume(v.Name())
 		backAgain := current.Hold != nil && current.Hold.Node == node

@@ -35,6 +35,8 @@ type Kubernetes interface {
 	View() (rules.View, bool)
 	// CurrentNode does not lag.
 	CurrentNode(ctx context.Context, name string) (node rules.Node, exists bool, err error)
+	// CurrentPod does not lag either. A pod of that name with another UID does not count.
+	CurrentPod(context.Context, lease.Pod) (pod rules.Pod, exists bool, err error)
 	SetTaint(ctx context.Context, node string, tainted bool) error
 	// Remove marks a pod Failed and force-deletes it. Delete lets kubelet stop it.
 	Remove(context.Context, rules.Pod) error

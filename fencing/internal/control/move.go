@@ -32,7 +32,7 @@ type yield struct {
 }
 
 func (c *Controller) moveWorkloads(ctx context.Context, r rules.Records, view rules.View) {
-	lost := rules.LostByNode(r)
+	lost := rules.LostByNode(r, c.heartbeats.quiet)
 	c.memory.yields = slices.DeleteFunc(c.memory.yields, func(y yield) bool {
 		return c.Now() >= y.until || !slices.ContainsFunc(y.volumes, func(yielded lease.Volume) bool {
 			v, _ := r.Volume(yielded.Name())

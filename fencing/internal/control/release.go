@@ -112,10 +112,22 @@ func (c *Controller) askForSeals(ctx context.Context, r rules.Records, view rule
 				continue
 			}
 			c.attempt(ctx, "ask for the seal of "+v.Subject.String(), func(ctx context.Context) error {
+				// A pod that the cache does not show under this claim is not therefore gone.
+				if wanted, err := c.stillWanted(ctx, v.Hold.Writer, view); wanted || err != nil {
+					return err
+				}
 				c.Log.Warn("asking for a seal", "volume", v.Subject.String(), "node", n.Node, "token", v.Token)
 				_, err := lease.Put(ctx, c.Store, v.AskedToSeal(overstay.Grounds))
 				return err
 			})
 		}
 	}
+}
+
+func (c *Controller) stillWanted(ctx context.Context, writer lease.Pod, view rules.View) (wanted bool, err error) {
+	pod, exists := rules.FindPod(view.Pods, writer.UID)
+	if writer.Name != "" {
+		pod, exists, err = c.Kubernetes.CurrentPod(ctx, writer)
+	}
+	return exists && !pod.Deleted, err
 }

@@ -127,3 +127,18 @@ func (m *Machine) Forgotten(path string) bool {
 	_, err := os.Lstat(filepath.Dir(path))
 	return errors.Is(err, fs.ErrNotExist)
 }
+
+// Pinned reports whether kubelet has mounts of its own that keep a target's volume open: subPaths, or its map of a raw device.
+// It removes them before it unpublishes, and nobody else can.
+func (m *Machine) Pinned(target string) (bool, error) {
+	p, err := ParseTarget(target)
+	if err != nil {
+		return false, err
+	}
+	pins := filepath.Join(p.Root, "pods", string(p.Pod), "volume-subpaths", p.PV)
+	if p.Block {
+		pins = filepath.Join(p.Root, "plugins/kubernetes.io/csi/volumeDevices", p.PV, "dev", string(p.Pod))
+	}
+	mounts, err := m.mountsAt(pins)
+	return len(mounts) > 0, err
+}

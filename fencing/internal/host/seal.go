@@ -21,10 +21,12 @@ import (
 var ErrStillRunning = errors.New("its pod still has processes")
 
 // The seal directory is a stored format that proxies of different versions share:
-// v1/pods/POD/VOLUME while a volume keeps a pod frozen, v1/readonly/VOLUME while a seal keeps a filesystem read-only.
+// v1/pods/POD/VOLUME while a volume keeps a pod frozen, v1/readonly/VOLUME while a seal keeps a filesystem read-only,
+// and v1/watchdogs/DEVICE, a link to a journal's ID, while that proxy has the device armed.
 const (
 	podMarkers      = "v1/pods"
 	readOnlyMarkers = "v1/readonly"
+	watchdogClaims  = "v1/watchdogs"
 )
 
 // Volume is what a seal acts on.
@@ -94,6 +96,12 @@ func (m *Machine) unmark(pod lease.PodUID, marker string) error {
 		return err
 	}
 	return os.RemoveAll(filepath.Dir(marker))
+}
+
+// Unsealable reports whether a seal of the volume could never be confirmed, for what its filesystem is.
+func (m *Machine) Unsealable(v Volume) bool {
+	_, err := m.ownFilesystem(v)
+	return errors.Is(err, ErrUnsealable)
 }
 
 // Quiesce makes sure that a volume whose writers are dead writes nothing more while it stays mounted.

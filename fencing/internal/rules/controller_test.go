@@ -135,7 +135,7 @@ func TestPlanMove(t *testing.T) {
 	plan := func(proxy lease.Node, pods ...Pod) Move {
 		r, view := world([]lease.Volume{lost, kept, back}, []lease.Node{proxy}, pods...)
 		view.Attachments = []Attachment{{Name: "old", Node: "n1", PV: "lost"}, {Name: "new", Node: "n2", PV: "lost"}, {Name: "other", Node: "n1", PV: "kept"}}
-		return PlanMove("n1", LostByNode(r)["n1"], r, view)
+		return PlanMove("n1", LostByNode(r, never)["n1"], r, view)
 	}
 
 	want := Move{Node: "n1", Remove: pods[:1], Detach: []Detachment{{Volume: lost.VolumeKey, Attachments: []Attachment{{Name: "old", Node: "n1", PV: "lost"}}}}}
@@ -213,5 +213,17 @@ func TestOnlyUnusedRecordsAreCollected(t *testing.T) {
 		if Retired(n, r, view, always) != (n.Node == "n9") || Retired(n, r, view, never) {
 			t.Errorf("node %s was misjudged", n.Node)
 		}
+	}
+}
+
+func TestAMachineIsNotTaintedForWhatItsNamesakeLost(t *testing.T) {
+	lost := named("lost", free(5))
+	old := with(proxyOn("n1"), func(n *lease.Node) { n.Journal, n.Lost = "old", []lease.Name{lost.Name()} })
+	r, _ := world([]lease.Volume{lost}, []lease.Node{old, proxyOn("n1")})
+	onlyOldIsSilent := func(n lease.Node) time.Duration {
+		return map[lease.JournalID]time.Duration{"old": time.Hour}[n.Journal]
+	}
+	if len(LostByNode(r, onlyOldIsSilent)) != 0 || len(LostByNode(r, always)) != 1 {
+		t.Fatal("the wrong machine was blamed")
 	}
 }

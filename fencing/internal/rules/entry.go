@@ -66,6 +66,8 @@ type Entry struct {
 	lease.Subject
 	// Policy has no scope until it has been read.
 	Policy lease.Policy `json:"policy"`
+	// Unsealable is what the mounts turned out to be. It makes an auto volume manual, first in its record and then here.
+	Unsealable bool `json:"unsealable,omitempty"`
 	// Token is the last that the store confirmed as this node's, and Writer the pod that got it.
 	// Mounts that were adopted, or admitted in observe mode, start with none.
 	Token  lease.Token `json:"token,omitempty"`
@@ -146,7 +148,7 @@ func (e Entry) With(m Mount) Entry {
 func (e Entry) Without(path string) Entry {
 	e.Mounts = slices.DeleteFunc(slices.Clone(e.Mounts), func(m Mount) bool { return m.Path == path })
 	if !e.NeedsHold() {
-		e.Seal, e.Claiming = Unsealed, false
+		e.Seal, e.Claiming, e.Unsealable = Unsealed, false, false
 	}
 	return e
 }
@@ -169,6 +171,11 @@ func (e Entry) Failed(path string, now time.Time) Entry {
 	return e
 }
 
+// AtRest reports whether the driver has finished with every mount.
+func (e Entry) AtRest() bool {
+	return !slices.ContainsFunc(e.Mounts, func(m Mount) bool { return m.State != Mounted && m.State != Prepared })
+}
+
 // Lingers reports whether a release is waiting only for a pod's last process.
 func (e Entry) Lingers() bool {
 	return slices.ContainsFunc(e.Mounts, func(m Mount) bool { return m.State == Unmounted })
@@ -185,10 +192,11 @@ func (e Entry) disowned() Entry {
 // Described takes a volume's names as just read, and its policy unless that is fixed.
 func (e Entry) Described(subject lease.Subject, policy lease.Policy) Entry {
 	e = e.disowned()
-	e.Subject = subject
-	if !e.Holds() {
+	// A stage whose PV could not be found went by the defaults. Under a promise even that guess has to stand.
+	if guessed := e.PV == "" && subject.PV != "" && !e.Promised(); guessed || !e.Holds() {
 		e.Policy = policy
 	}
+	e.Subject = subject
 	return e
 }
 

@@ -102,7 +102,7 @@ type Overstay struct {
 // users are the pods that have the volume's claim, on any node.
 func Overstays(v lease.Volume, holder lease.Node, users []Pod, cluster lease.Cluster) (Overstay, bool) {
 	hold := v.Hold
-	if hold.Seal != nil || cluster.Maintenance != nil || holder.Mode != lease.ModeEnforce || holder.Stopped ||
+	if hold.Seal != nil || cluster.Maintenance != nil || holder.Mode != lease.ModeEnforce || holder.Stopped || holder.CannotSeal ||
 		v.Claim.Name == "" || hasNote(holder, lease.NoteReleasing, v.Name()) || hold.Policy.Scope == lease.ScopePod && hold.Writer.UID == "" {
 		return Overstay{}, false
 	}

@@ -14,8 +14,9 @@ type Self struct {
 	// Heard means that a heartbeat was acknowledged since the proxy started, so Epoch is the store's.
 	Heard bool
 	// Overdue means that the deadline of the node's promise has passed.
-	Overdue   bool
-	Observing bool
+	Overdue    bool
+	Observing  bool
+	CannotSeal bool
 	// Now is the wall clock. It dates records and is a floor for tokens; it decides nothing.
 	Now time.Time
 }

@@ -51,7 +51,7 @@ func Releasing(m Mount) string {
 	case Unmounting:
 		return "the driver has not finished unmounting it"
 	case Unmounted:
-		return "it is unmounted, and the pod still has processes"
+		return "it is unmounted, and the pod still has processes or subPath mounts"
 	default:
 		return ""
 	}

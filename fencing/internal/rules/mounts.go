@@ -22,7 +22,12 @@ type Sighting struct {
 	Present bool
 	// Pod is PodGone for a staging path.
 	Pod PodState
+	// Pinned is whether kubelet keeps the volume open for the pod through mounts of its own.
+	Pinned bool
 }
+
+// inUse reports whether the volume would stay open if the path were unmounted. A container has its own copy of a mount.
+func (s Sighting) inUse() bool { return s.Pod == PodRunning || s.Pinned }
 
 // Sighted returns the entry after a look at a mount that no call is working on. It drops what is provably gone.
 func (e Entry) Sighted(m Mount, seen Sighting, now time.Time) Entry {
@@ -31,8 +36,7 @@ func (e Entry) Sighted(m Mount, seen Sighting, now time.Time) Entry {
 		return e
 	case seen.Present:
 		return e.Moved(m.Path, Mounted, now)
-	case seen.Pod == PodRunning && gates(e.Policy, m):
-		// A container keeps its own copy of the mount.
+	case seen.inUse() && gates(e.Policy, m):
 		return e.Moved(m.Path, Unmounted, now)
 	default:
 		return e.Without(m.Path)
@@ -64,7 +68,7 @@ const (
 func MayReclaim(e Entry, m Mount, seen Sighting) Reclaim {
 	sealed := e.Seal != Unsealed
 	switch {
-	case !gates(e.Policy, m) && m.State != InDoubt, m.State == Unmounted, seen.Pod == PodRunning:
+	case !gates(e.Policy, m) && m.State != InDoubt, m.State == Unmounted, seen.inUse():
 		return ReclaimNever
 	case m.IsStaging() && len(e.Mounts) > 1:
 		return ReclaimNever

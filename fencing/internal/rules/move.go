@@ -2,6 +2,7 @@ package rules
 
 import (
 	"slices"
+	"time"
 
 	"github.com/csi-fence/csi-fence/lease"
 )
@@ -26,9 +27,12 @@ type Detachment struct {
 }
 
 // LostByNode returns the volumes that have left each node and may still be mounted there.
-func LostByNode(r Records) map[string][]lease.Volume {
+func LostByNode(r Records, quiet func(lease.Node) time.Duration) map[string][]lease.Volume {
 	lost := map[string][]lease.Volume{}
 	for _, n := range r.Nodes {
+		if len(n.Lost) == 0 || superseded(n, r, quiet) {
+			continue
+		}
 		for _, name := range n.Lost {
 			if v, exists := r.Volume(name); exists && (v.Hold == nil || v.Hold.Node != n.Node) {
 				lost[n.Node] = append(lost[n.Node], v)

@@ -183,6 +183,7 @@ func TestSettleWithoutWriting(t *testing.T) {
 		"two writers at adoption both run":     {entry(manual, 0, writer("a")), heldOn("n2", manual, 6, "b"), me, Contested{}},
 		"observe mode stops nothing":           {running, heldOn("n2", manual, 6, "b"), observing, Contested{}},
 		"a request to seal":                    {running, asked, me, Raise{SealAsked}},
+		"no seal that cannot work":             {running, asked, with(me, func(s *Self) { s.CannotSeal = true }), Write{Next: with(mine, func(v *lease.Volume) { v.Sequence = 2 })}},
 		"no release before it is confirmed":    {running.Sealed(SealAsked), asked, me, Stay{}},
 		"no resume without a heartbeat":        {entry(auto, 5, writer("a")).Sealed(SealPromise), heldOn("n1", auto, 5, "a"), overdue, Stay{}},
 		"a claim that may have been released":  {claiming.Sealed(SealPromise), free(9), me, Raise{SealLost}},
@@ -259,6 +260,7 @@ func TestOnlyAProvablyGoneMountIsDropped(t *testing.T) {
 	}{
 		"gone, and no processes":     {Mounted, Sighting{Pod: PodEmpty}, false},
 		"gone, and the pod runs":     {Mounted, Sighting{Pod: PodRunning}, true},
+		"gone, and a subPath is not": {Mounted, Sighting{Pod: PodGone, Pinned: true}, true},
 		"still there":                {Unmounted, Sighting{Present: true, Pod: PodGone}, true},
 		"may yet appear":             {InDoubt, Sighting{Pod: PodGone}, true},
 		"may still be being written": {Unmounting, Sighting{Pod: PodGone}, true},
@@ -277,14 +279,15 @@ func TestMayReclaim(t *testing.T) {
 		seen  Sighting
 		is    Reclaim
 	}{
-		"a force-deleted pod that runs":  {entry(manual, 5, a), Sighting{true, PodRunning}, ReclaimNever},
-		"where no cgroup can be seen":    {entry(manual, 5, a), Sighting{true, PodUnseen}, ReclaimNever},
-		"a pod that is gone":             {entry(manual, 5, a), Sighting{true, PodGone}, ReclaimIfUnwanted},
-		"a pod that only the seal stops": {entry(manual, 5, a).Sealed(SealLost), Sighting{true, PodEmpty}, ReclaimNever},
-		"staging that is in use":         {entry(manual, 5, staging, a), Sighting{true, PodGone}, ReclaimNever},
-		"staging that was lost":          {entry(manual, 5, staging).Sealed(SealLost), Sighting{true, PodGone}, ReclaimAfterPause},
-		"a doubt that blocks a seal":     {entry(auto, 5, in(InDoubt, a)).Sealed(SealPromise), Sighting{false, PodEmpty}, ReclaimNow},
-		"a volume that is not fenced":    {entry(off, 0, a), Sighting{true, PodGone}, ReclaimNever},
+		"a force-deleted pod that runs":  {entry(manual, 5, a), Sighting{Present: true, Pod: PodRunning}, ReclaimNever},
+		"a subPath that kubelet left":    {entry(manual, 5, a), Sighting{Present: true, Pod: PodGone, Pinned: true}, ReclaimNever},
+		"where no cgroup can be seen":    {entry(manual, 5, a), Sighting{Present: true, Pod: PodUnseen}, ReclaimNever},
+		"a pod that is gone":             {entry(manual, 5, a), Sighting{Present: true, Pod: PodGone}, ReclaimIfUnwanted},
+		"a pod that only the seal stops": {entry(manual, 5, a).Sealed(SealLost), Sighting{Present: true, Pod: PodEmpty}, ReclaimNever},
+		"staging that is in use":         {entry(manual, 5, staging, a), Sighting{Present: true, Pod: PodGone}, ReclaimNever},
+		"staging that was lost":          {entry(manual, 5, staging).Sealed(SealLost), Sighting{Present: true, Pod: PodGone}, ReclaimAfterPause},
+		"a doubt that blocks a seal":     {entry(auto, 5, in(InDoubt, a)).Sealed(SealPromise), Sighting{Present: false, Pod: PodEmpty}, ReclaimNow},
+		"a volume that is not fenced":    {entry(off, 0, a), Sighting{Present: true, Pod: PodGone}, ReclaimNever},
 	} {
 		if got := MayReclaim(c.entry, c.entry.Mounts[0], c.seen); got != c.is {
 			t.Errorf("%s: got %d", name, got)
@@ -344,5 +347,24 @@ func TestARefusalGivesTheRemedy(t *testing.T) {
 		if !strings.Contains(got, want) || !strings.HasPrefix(got, "volume db/data is held by pod db/pg-7c9f-x2k4z on node n1 (token 5, since") {
 			t.Errorf("%s: got %q", waiter, got)
 		}
+	}
+}
+
+func TestAnUnsealableVolumeLeavesThePromiseOnlyOnceItsRecordSaysManual(t *testing.T) {
+	e := with(entry(auto, 5, writer("a")), func(e *Entry) { e.Unsealable = true })
+	step := write(t, e, heldOn("n1", auto, 5, "a"), me)
+	if policy := step.Next.Hold.Policy; policy.Failover != lease.FailoverManual || policy.WhyManual != lease.ObstacleUnsealable {
+		t.Fatalf("got %+v", policy)
+	}
+	if !e.Promised() || step.Written(e, me).Promised() {
+		t.Fatal("the promise ended at the wrong time")
+	}
+}
+
+func TestAPolicyIsFixedOnceItWasReadFromAPV(t *testing.T) {
+	held := entry(manual, 5, staging)
+	guessed := with(held, func(e *Entry) { e.PV = "" })
+	if held.Described(data, off).Policy != manual || guessed.Described(data, off).Policy != off {
+		t.Fatal("the wrong policy was replaced")
 	}
 }

@@ -56,7 +56,7 @@ func Settle(e Entry, r lease.Volume, confirmed bool, self Self) Step {
 		return Stay{}
 	}
 	next := recordOf(e, r, self)
-	if e.Seal == Unsealed && mine && e.Token == r.Token && sameHold(r, next) {
+	if e.Seal == Unsealed && mine && e.Token == r.Token && e.Policy == r.Hold.Policy && sameHold(r, next) {
 		return Agreed{}
 	}
 	return Write{Next: next, Resume: e.Seal == SealPromise}
@@ -72,6 +72,9 @@ func (w Write) Written(e Entry, self Self) Entry {
 	}
 	if w.Resume && e.Seal == SealPromise && self.mayTake(w.Next.Hold.Policy, w.Next.Hold.Epoch) {
 		e.Seal = Unsealed
+	}
+	if w.Next.Hold != nil {
+		e.Policy = w.Next.Hold.Policy
 	}
 	return e.Recorded(w.Next, self.Journal)
 }
@@ -97,7 +100,7 @@ func lost(e Entry, r lease.Volume, self Self) bool {
 }
 
 func askedToSeal(e Entry, r lease.Volume, self Self) bool {
-	if !r.HeldBy(self.Journal) || r.Hold.Seal == nil || self.Observing || !e.NeedsHold() {
+	if !r.HeldBy(self.Journal) || r.Hold.Seal == nil || self.Observing || self.CannotSeal || !e.NeedsHold() {
 		return false
 	}
 	// The controller asks because of one pod. If kubelet has stopped that pod after all, the request has lapsed.
@@ -123,6 +126,9 @@ func releasedUnmounted(r lease.Volume, self Self) lease.Volume {
 // recordOf returns the record that says what e says, as the successor of r.
 func recordOf(e Entry, r lease.Volume, self Self) lease.Volume {
 	hold := lease.Hold{Node: self.Node, Journal: self.Journal, Epoch: self.Epoch, Since: self.Now.UTC(), Policy: e.Policy}
+	if e.Unsealable && e.Policy.Failover == lease.FailoverAuto {
+		hold.Policy.Failover, hold.Policy.WhyManual = lease.FailoverManual, lease.ObstacleUnsealable
+	}
 	continues := true
 	switch {
 	case r.Token < e.Token: // The store was restored. The token that the writer knows stays good.

@@ -71,8 +71,12 @@ func Retired(n lease.Node, r Records, view View, quiet func(lease.Node) time.Dur
 		return false
 	}
 	node, exists := view.Nodes[n.Node]
-	return !exists || n.Stopped && !node.KubeletSilent && !slices.Contains(node.Drivers, n.Driver) ||
-		slices.ContainsFunc(r.Nodes, func(other lease.Node) bool {
-			return other.Node == n.Node && other.Driver == n.Driver && other.Journal != n.Journal && quiet(other) < other.SilentAfter()
-		})
+	return !exists || n.Stopped && !node.KubeletSilent && !slices.Contains(node.Drivers, n.Driver) || superseded(n, r, quiet)
+}
+
+// superseded reports whether a silent proxy's node has a live one with another journal: the name is another machine's now.
+func superseded(n lease.Node, r Records, quiet func(lease.Node) time.Duration) bool {
+	return quiet(n) >= n.SilentAfter() && slices.ContainsFunc(r.Nodes, func(other lease.Node) bool {
+		return other.Node == n.Node && other.Driver == n.Driver && !other.Stopped && quiet(other) < other.SilentAfter()
+	})
 }

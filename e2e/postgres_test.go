@@ -29,6 +29,13 @@ func (v *volume) postgresPod(options ...podOption) *core.Pod {
 	return v.writerPod(v.name, append(options, running(postgresScript))...)
 }
 
+// withWriter keeps the writer beside a database, which falls idle when no client can reach it.
+func withWriter(pod *core.Pod) {
+	writer := *pod.Spec.Containers[0].DeepCopy()
+	writer.Name = "writer"
+	pod.Spec.Containers = append(pod.Spec.Containers, writer)
+}
+
 // A load inserts rows through every server of one app that will have it, and remembers those that were acknowledged.
 type load struct {
 	volume *volume

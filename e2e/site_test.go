@@ -32,8 +32,8 @@ type site struct {
 	*cluster.Cluster
 	store  lease.Store
 	faults testdriver.Faults
-	// etcdURL is set where the records are in an etcd of their own.
-	etcdURL string
+	// etcd is set where the records are in an etcd of their own.
+	etcd *cluster.Etcd
 }
 
 func newSite(t testing.TB, nodes int) *site {
@@ -54,18 +54,18 @@ func newSite(t testing.TB, nodes int) *site {
 
 // useEtcd moves what is installed from now on to the etcd store.
 func (s *site) useEtcd(t testing.TB) {
-	s.etcdURL = s.StartStore(t)
-	store, err := etcd.New(etcd.Config{Endpoints: []string{s.etcdURL}, Prefix: "/csi-fence"})
+	s.etcd = s.StartEtcd(t, "store", 2479)
+	store, err := etcd.New(etcd.Config{Endpoints: []string{s.etcd.URL}, Prefix: "/csi-fence"})
 	must(t, err)
 	t.Cleanup(func() { store.Close() })
 	s.store = store
 }
 
 func (s *site) storeFlags() []string {
-	if s.etcdURL == "" {
+	if s.etcd == nil {
 		return nil
 	}
-	return []string{"--store=etcd", "--etcd-endpoints=" + s.etcdURL}
+	return []string{"--store=etcd", "--etcd-endpoints=" + s.etcd.URL}
 }
 
 // fence runs a command of csi-fence that must succeed.

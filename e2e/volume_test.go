@@ -270,8 +270,15 @@ func (v *volume) wantUndisturbed(t testing.TB, w writelog.Writer) {
 	t.Helper()
 	v.awaitWriting(t, w)
 	v.judge(t, w)
-	if pause := v.acknowledged(t).Turns()[0].LongestPause; pause > noticeablePause {
-		t.Errorf("%s paused for %s", w, pause)
+	v.wantNoPause(t, w)
+}
+
+func (v *volume) wantNoPause(t testing.TB, w writelog.Writer) {
+	t.Helper()
+	for _, turn := range v.acknowledged(t).Turns() {
+		if turn.Writer == w && turn.LongestPause > noticeablePause {
+			t.Errorf("%s paused for %s", w, turn.LongestPause)
+		}
 	}
 	v.site.wantNoRestart(t, w.Pod)
 }

@@ -73,7 +73,7 @@ func (c *Cluster) startControlPlane() {
 	c.Interface, err = kubernetes.NewForConfig(c.Config)
 	Must(t, err)
 
-	c.startEtcd(t, "etcd", 2379)
+	c.StartEtcd(t, "etcd", 2379)
 	c.StartAPI(t)
 	common := []string{"--kubeconfig=" + c.Kubeconfig, "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"}
 	c.startDaemon(t, "scheduler", "kube-scheduler", common...)
@@ -81,16 +81,6 @@ func (c *Cluster) startControlPlane() {
 		"--service-account-private-key-file="+c.path("api.key"), "--root-ca-file="+c.path("api.crt"),
 		"--flex-volume-plugin-dir="+c.path("flex"), "--pvclaimbinder-sync-period=2s",
 		"--node-monitor-period=1s", "--node-monitor-grace-period=12s", "--node-eviction-rate=10")...)
-}
-
-// StartStore starts an etcd that the API server does not use, and returns its URL.
-func (c *Cluster) StartStore(t testing.TB) string { return c.startEtcd(t, "store", 2479) }
-
-func (c *Cluster) startEtcd(t testing.TB, name string, port int) string {
-	url, peer := fmt.Sprintf("http://%s:%d", c.Address(), port), fmt.Sprintf("http://%s:%d", c.Address(), port+1)
-	c.startDaemon(t, name, "etcd", "--data-dir="+c.path(name), "--listen-client-urls="+url, "--advertise-client-urls="+url,
-		"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--initial-cluster=default="+peer)
-	return url
 }
 
 // StartAPI starts the API server, and returns when it is ready.

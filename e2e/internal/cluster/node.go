@@ -21,6 +21,7 @@ import (
 	core "k8s.io/api/core/v1"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/csi-fence/csi-fence/e2e/internal/loop"
 	"github.com/csi-fence/csi-fence/e2e/internal/sandbox"
 	"github.com/csi-fence/csi-fence/e2e/internal/watchdog"
 )
@@ -67,19 +68,26 @@ func (n *Node) install(images []string) error {
 		return err
 	}
 	for _, image := range images {
-		if err := n.importImage(image); err != nil {
+		if err := n.ctr("images", "import", image); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (n *Node) importImage(tarball string) error {
+// TagImage gives an image a second name.
+func (n *Node) TagImage(t testing.TB, image, name string) {
+	t.Helper()
+	const implied = "docker.io/library/" // containerd spells names in full
+	Must(t, n.ctr("images", "tag", implied+image, implied+name))
+}
+
+func (n *Node) ctr(args ...string) error {
 	socket := fmt.Sprintf("/proc/%d/root/run/containerd/containerd.sock", n.init.cmd.Process.Pid)
 	if err := poll(func() error { _, err := os.Stat(socket); return err }); err != nil {
 		return err
 	}
-	return sandbox.Command("ctr", "--address", socket, "--namespace", "k8s.io", "images", "import", tarball)
+	return sandbox.Command("ctr", append([]string{"--address", socket, "--namespace", "k8s.io"}, args...)...)
 }
 
 // Boot powers the node on. It does not wait for kubelet.
@@ -151,11 +159,18 @@ func (n *Node) powerOff() error {
 
 // reset is what a watchdog does, except that the node stays off until the test boots it.
 func (n *Node) reset() {
+	n.resets.Add(1)
 	n.cluster.t.Logf("%s: the watchdog of %s ran out", time.Now().Format(time.TimeOnly), n.Name)
 	if err := n.powerOff(); err != nil {
 		n.cluster.t.Error(err)
 	}
-	n.resets.Add(1)
+}
+
+// On reports whether the node has power.
+func (n *Node) On() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.init != nil
 }
 
 // Resets counts the times that a watchdog has powered the node off.
@@ -226,13 +241,16 @@ func (n *Node) orderKubelet(t testing.TB, order os.Signal, wantRunning bool) {
 	})
 }
 
-// Signal signals the node's processes whose command line starts with these words. There must be one.
+// Signal signals the node's processes whose command line starts with these words. It waits until there is one.
 func (n *Node) Signal(t testing.TB, signal syscall.Signal, command ...string) {
 	t.Helper()
-	pids := n.processes(strings.Join(command, "\x00"))
-	if len(pids) == 0 {
-		t.Fatalf("%s does not run %q", n.Name, command)
-	}
+	var pids []int
+	Eventually(t, fmt.Sprintf("%s to run %q", n.Name, command), func() error {
+		if pids = n.processes(strings.Join(command, "\x00")); len(pids) == 0 {
+			return errors.New("it does not")
+		}
+		return nil
+	})
 	for _, pid := range pids {
 		Must(t, syscall.Kill(pid, signal))
 	}
@@ -308,4 +326,9 @@ func readiness(node *core.Node) core.NodeCondition {
 		}
 	}
 	return core.NodeCondition{}
+}
+
+// Attached reports whether the node has a device for this disk of the SAN.
+func (n *Node) Attached(disk string) bool {
+	return len(loop.Find("/"+disk+n.cluster.ImageSuffix(n.Name))) > 0
 }

@@ -1,0 +1,52 @@
+//go:build e2e
+
+package cluster
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csi-fence/csi-fence/e2e/internal/sandbox"
+)
+
+// Etcd is an etcd of one member, which every node can reach.
+type Etcd struct {
+	URL           string
+	cluster       *Cluster
+	name, peerURL string
+	process       *daemon
+}
+
+// StartEtcd starts an etcd on this port and the next. The API server has its own on 2379.
+func (c *Cluster) StartEtcd(t testing.TB, name string, port int) *Etcd {
+	t.Helper()
+	url := func(port int) string { return fmt.Sprintf("http://%s:%d", c.Address(), port) }
+	e := &Etcd{URL: url(port), peerURL: url(port + 1), cluster: c, name: name}
+	e.start(t)
+	return e
+}
+
+func (e *Etcd) start(t testing.TB) {
+	t.Helper()
+	e.process = e.cluster.startDaemon(t, e.name, "etcd", "--data-dir="+e.cluster.path(e.name),
+		"--listen-client-urls="+e.URL, "--advertise-client-urls="+e.URL,
+		"--listen-peer-urls="+e.peerURL, "--initial-advertise-peer-urls="+e.peerURL, "--initial-cluster=default="+e.peerURL)
+}
+
+// Backup copies etcd's data as it is now. restore takes etcd back to it, revisions and all.
+func (e *Etcd) Backup(t testing.TB) (restore func(testing.TB)) {
+	t.Helper()
+	data := e.cluster.path(e.name)
+	process := e.process.cmd.Process
+	Must(t, errors.Join(process.Signal(unix.SIGSTOP), sandbox.Command("cp", "-a", data, data+".backup"), process.Signal(unix.SIGCONT)))
+	return func(t testing.TB) {
+		t.Helper()
+		e.process.kill()
+		Must(t, errors.Join(os.RemoveAll(data), os.Rename(data+".backup", data)))
+		e.start(t)
+	}
+}

@@ -1,0 +1,183 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// outagePromise is short enough that a brief outage outlasts it, and long enough for a proxy's restart on a busy machine.
+var outagePromise = lease.Promise{SelfFenceAfter: 6 * time.Second, WatchdogTimeout: 2 * time.Second}
+
+func (s *site) outage(t testing.TB, length time.Duration) {
+	t.Helper()
+	s.StopAPI()
+	time.Sleep(length)
+	s.StartAPI(t)
+}
+
+func TestAPIOutage(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 2)
+	n1, n2 := s.Nodes[0], s.Nodes[1]
+	s.installController(t, n2)
+	s.install(t, s.injected(t, staging, promising(outagePromise, 0)...))
+
+	play := &script{t: t}
+	rolled := play.at("the proxies are replaced on all nodes at once", func() { s.restartDriver(t, staging) })
+	maintained := play.at("the API server is away in a maintenance window", func() {
+		s.fence(t, "maintenance", "start", "--for", "10m")
+		s.outage(t, outagePromise.RunsOutAfter())
+		s.fence(t, "maintenance", "stop")
+	})
+	stopped := play.at("the API server stops unannounced", s.StopAPI)
+	started := play.at("the API server returns after a minute", func() {
+		time.Sleep(time.Until(stopped.at.Add(time.Minute)))
+		s.StartAPI(t)
+	})
+
+	play.run("a manual writer notices nothing, and nothing is taken from it", func(t *scenario) {
+		v := s.newVolume(t, "manual", staging, ext4)
+		s.create(t, v.writerPod("holder", on(n1)))
+		writer := v.awaitWriter(t)
+		token := v.awaitHolder(t, writer).Token
+		s.create(t, v.writerPod("waiter", on(n2)))
+		s.awaitWaiter(t, "waiter", writer.Pod)
+		t.await(started)
+		time.Sleep(outagePromise.RunsOutAfter()) // for a controller that would count the outage as silence
+		v.wantUndisturbed(t, writer)
+		if got := v.awaitHolder(t, writer).Token; got != token {
+			t.Errorf("the token went from %d to %d", token, got)
+		}
+	})
+	play.run("an auto writer notices neither a rollout nor an outage in a window", func(t *scenario) {
+		v := s.newVolume(t, "announced", staging, xfs, auto)
+		s.create(t, v.writerPod(v.name, on(n2)))
+		writer := v.awaitWriter(t)
+		v.awaitPromise(t)
+		t.await(rolled)
+		v.awaitPromise(t)
+		t.await(maintained)
+		v.wantUndisturbed(t, writer)
+	})
+	play.run("outside a window an auto database stops, and resumes with every row", func(t *scenario) {
+		v := s.newVolume(t, "unannounced", staging, ext4, auto)
+		s.deployOne(t, v.postgresPod(withWriter, preferring(n1, n2)))
+		load := v.startLoad(t)
+		server := load.awaitRows(t, 5)
+		t.await(maintained)
+		v.awaitPromise(t)
+		t.await(started)
+		for _, entry := range v.acknowledged(t) {
+			if since := entry.Time().Sub(stopped.at); since > outagePromise.RunsOutAfter() && since < time.Minute {
+				t.Fatalf("it wrote %s into the outage, after its promise had run out", since)
+			}
+		}
+		load.awaitRows(t, 5)
+		load.judge(t, server)
+		v.awaitWriting(t, server)
+		v.judge(t, server)
+	})
+	play.play()
+	s.wantNoReset(t)
+}
+
+func TestControllerOnEtcd(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 2)
+	n1, n2 := s.Nodes[0], s.Nodes[1]
+	s.useEtcd(t)
+	s.installController(t, n2)
+	// The promise outlasts the restart of etcd that a restore needs.
+	promise := lease.Promise{SelfFenceAfter: 10 * time.Second, WatchdogTimeout: 2 * time.Second}
+	s.install(t, s.injected(t, staging, promising(promise, 0)...))
+
+	play := &script{t: t}
+	var restore func(testing.TB)
+	backedUp := play.at("the store is backed up", func() { restore = s.etcd.Backup(t) })
+	restored := play.at("the store is restored", func() { restore(t) })
+	returned := play.at("the API server is away", func() { s.outage(t, promise.RunsOutAfter()) })
+	partitioned := play.at("n1 is cut off", func() { n1.Partition(t) })
+
+	for _, failover := range []string{"manual", "auto"} {
+		play.run(fmt.Sprintf("a restore to an older record seals no rightful %s holder", failover), func(t *scenario) {
+			v := s.newVolume(t, "restored-"+failover, staging, ext4, policy("failover", failover))
+			s.create(t, v.writerPod(v.name+"-old", on(n1)))
+			old := v.awaitWriter(t)
+			t.await(backedUp)
+			s.delete(t, old.Pod)
+			s.create(t, v.writerPod(v.name+"-new", on(n2)))
+			rightful := v.awaitWriter(t, old)
+			token := v.awaitHolder(t, rightful).Token
+			t.await(restored)
+			if got := v.awaitHolder(t, rightful).Token; got < token {
+				t.Errorf("the token fell from %d to %d", token, got)
+			}
+			t.await(returned)
+			v.awaitWriting(t, rightful)
+			v.judge(t, old, rightful)
+			v.wantNoPause(t, rightful)
+		})
+	}
+	play.run("an auto writer outlasts the API server, and fails over in a partition", func(t *scenario) {
+		v := s.newVolume(t, "moves", staging, ext4, auto)
+		s.deployOne(t, v.writerPod(v.name, preferring(n1, n2)))
+		old := v.awaitWriter(t)
+		v.awaitPromise(t)
+		t.await(returned)
+		v.wantUndisturbed(t, old)
+		v.awaitPromise(t)
+		t.await(partitioned)
+		v.judge(t, old, v.awaitWriter(t, old))
+		v.wantEvidence(t, lease.EvidencePromiseRanOut)
+	})
+	play.play()
+	s.wantNoReset(t)
+}
+
+// An upgrade of RKE2 on one server restarts the API server, kubelet and the proxy, while containers run on.
+func TestUpgradeOfOneNode(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 1)
+	node := s.Nodes[0]
+	s.installController(t, node)
+	s.install(t, s.injected(t, staging, promising(quickPromise, 0)...))
+	v := s.newVolume(t, "pg", staging, ext4, auto)
+	s.deployOne(t, v.postgresPod(withWriter, grace(900)))
+	load := v.startLoad(t)
+	old := load.awaitRows(t, 5)
+
+	t.Log("with no other node to take it, an auto volume outlasts the API server")
+	s.awaitAnswer(t, []string{"status", v.name, "-o", "wide"}, 0, string(lease.ObstacleOneNode))
+	s.outage(t, quickPromise.RunsOutAfter())
+	v.wantUndisturbed(t, old)
+
+	s.delete(t, old.Pod)
+	s.awaitWaiter(t, v.name, old.Pod)
+	restart := map[rune]func(){
+		'a': func() { s.outage(t, 0) },
+		'k': func() { node.RestartKubelet(t) },
+		'p': func() { node.Signal(t, unix.SIGKILL, proxyProcess...) },
+	}
+	// Every order of the API server, kubelet and the proxy is three letters in a row here.
+	for _, part := range "akpakapka" {
+		t.Logf("%s: restarting %c", time.Now().Format(time.TimeOnly), part)
+		restart[part]()
+		load.awaitRows(t, 5)
+	}
+	s.awaitDrivers(t)
+	v.awaitHolder(t, old)
+	if turns := load.history().Turns(); len(turns) != 1 || turns[0].LongestPause > noticeablePause {
+		t.Errorf("the server was interrupted: %+v", turns)
+	}
+
+	load.hangUp(old)
+	load.judge(t, old, load.awaitRows(t, 5, old))
+	s.wantNoReset(t)
+}

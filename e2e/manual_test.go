@@ -19,7 +19,7 @@ import (
 type manualScript struct {
 	*script
 	*site
-	returning, dying, stuck, survivor                   *cluster.Node
+	returning, dying, stuck, survivor       *cluster.Node
 	struck, waited, healed, tainted, booted *moment
 }
 

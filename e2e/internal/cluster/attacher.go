@@ -17,7 +17,7 @@ const attacherFinalizer = "e2e.csi-fence.io/attacher"
 func (c *Cluster) attach(ctx context.Context) {
 	for ; ctx.Err() == nil; time.Sleep(200 * time.Millisecond) {
 		// A watch starts with what exists, so whatever fails is tried again on the next one.
-		watch, err := c.StorageV1().VolumeAttachments().Watch(ctx, meta.ListOptions{})
+		watch, err := c.StorageV1().VolumeAttachments().Watch(ctx, meta.ListOptions{ResourceVersion: "0"})
 		if err != nil {
 			continue
 		}

@@ -62,10 +62,10 @@ func (m *Machine) Mounted(path string) (bool, error) {
 	return err == nil && info.Mode()&(fs.ModeSymlink|fs.ModeDevice) != 0, err
 }
 
-// mountsAt returns the mounts at path, the lowest first. Some drivers stage into a subdirectory, so for a staging path
-// those below it follow.
+// mountsAt returns the mounts at path, the lowest first, and then those below it: some drivers stage into a subdirectory.
+// A target has to be the mount point itself.
 func (m *Machine) mountsAt(path string) ([]*mountinfo.Info, error) {
-	staging := filesystemStaging.MatchString(path) || blockStaging.MatchString(path)
+	target := filesystemTarget.MatchString(path) || blockTarget.MatchString(path)
 	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -86,7 +86,7 @@ func (m *Machine) mountsAt(path string) ([]*mountinfo.Info, error) {
 		if !ok {
 			break
 		}
-		if below == "" || staging && below[0] == '/' {
+		if below == "" || !target && below[0] == '/' {
 			found = append(found, mount)
 		}
 	}

@@ -281,3 +281,25 @@ func TestScanTellsAReadOnlyPublishByTheMountOnTop(t *testing.T) {
 	n.bind(n.disk+"/pv", target)
 	want(false)
 }
+
+func TestKubeletsOwnMountsPinAVolume(t *testing.T) {
+	n := newNode(t)
+	filesystem, raw := n.publish("pv", "ext4"), n.publish("raw", "")
+	subPath := n.kubelet + "/pods/" + string(podA) + "/volume-subpaths/pv/db/0"
+	deviceMap := n.kubelet + "/plugins/kubernetes.io/csi/volumeDevices/raw/dev/" + string(podA)
+	want := func(target string, pinned bool) {
+		t.Helper()
+		if got, err := n.Pinned(target); got != pinned || err != nil {
+			t.Errorf("%s: got %t, %v", target, got, err)
+		}
+	}
+	want(filesystem.Paths[1], false)
+	want(raw.Paths[1], false)
+	n.bind(filesystem.Paths[1], subPath)
+	writeFile(t, deviceMap, "")
+	n.bind(raw.device, deviceMap)
+	want(filesystem.Paths[1], true)
+	want(raw.Paths[1], true)
+	want(targetPath(n.kubelet, podB, "pv"), false)
+	want(targetPath(n.kubelet, podA, "p"), false)
+}

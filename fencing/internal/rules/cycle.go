@@ -7,7 +7,7 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-// Cycle is pods that have never started, each waiting for a volume that the next one has won.
+// Cycle is pods that cannot start, each waiting for a volume that the next one has won.
 type Cycle struct {
 	// Pods are sorted from the youngest.
 	Pods []Pod
@@ -19,9 +19,18 @@ type Cycle struct {
 
 // Cycles finds the deadlocks among pods with more than one volume.
 func Cycles(r Records, view View) []Cycle {
+	// A pod that mounts its volumes again after a reboot is not Pending.
+	waiting := map[lease.PodUID]bool{}
+	for _, n := range r.Nodes {
+		for _, note := range n.Notes {
+			if note.Kind == lease.NoteWaiting {
+				waiting[note.Pod.UID] = true
+			}
+		}
+	}
 	var pods []Pod
 	for _, pod := range view.Pods {
-		if pod.Active() && pod.Pending && pod.Node != "" && len(pod.Claims) > 1 {
+		if pod.Active() && (pod.Pending || waiting[pod.UID]) && pod.Node != "" && len(pod.Claims) > 1 {
 			pods = append(pods, pod)
 		}
 	}

@@ -7,6 +7,7 @@ package admin
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -40,7 +41,7 @@ type Client struct {
 func (c *Client) snapshot(ctx context.Context) (records.Snapshot, error) {
 	var s records.Snapshot
 	var volumes, nodes, cluster []*lease.DamagedError
-	group, ctx := errgroup.WithContext(ctx)
+	var group errgroup.Group // One failure cancels no other read, which client-go would log as an error of its own.
 	group.Go(func() (err error) { s.Volumes, volumes, err = lease.List[lease.Volume](ctx, c.Store); return err })
 	group.Go(func() (err error) { s.Nodes, nodes, err = lease.List[lease.Node](ctx, c.Store); return err })
 	group.Go(func() error {
@@ -53,7 +54,7 @@ func (c *Client) snapshot(ctx context.Context) (records.Snapshot, error) {
 	if err := group.Wait(); err != nil {
 		return records.Snapshot{}, err
 	}
-	s.Damaged = append(append(cluster, nodes...), volumes...)
+	s.Damaged = slices.Concat(cluster, nodes, volumes)
 	return s, nil
 }
 

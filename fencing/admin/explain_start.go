@@ -162,6 +162,9 @@ func (s *situation) quoteEvents(f *findings) {
 	if mounted {
 		return
 	}
+	if refusal := s.latestEvent(string(cluster.EventRefused), ""); refusal != nil && !f.has(Problem) {
+		f.add(Problem, "refused", "the proxy refused a mount %s ago%s.", elapsed(lastSeen(refusal), s.now), suffix(refusal.Message))
+	}
 	severity := Problem
 	if f.has(Problem) {
 		severity = Info

@@ -3,6 +3,7 @@ package admin
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -14,6 +15,8 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/kubernetes/scheme"
 )
 
 // Inventory is the objects that an audit looks at, from a cluster or from files.
@@ -69,7 +72,8 @@ func (c *Client) Inventory(ctx context.Context, namespace string) (*Inventory, e
 // decode fills a typed object, and namespace is for one that has none.
 func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(any) error) error {
 	// An operator's own StatefulSet or Job is another thing, of another shape.
-	if group := kind.GroupVersionKind().Group; strings.Contains(group, ".") && group != storagev1.GroupName {
+	group := kind.GroupVersionKind().Group
+	if strings.Contains(group, ".") && group != storagev1.GroupName {
 		return nil
 	}
 	from := source{inv: inv, kind: kind.Kind, namespace: namespace, decode: decode}
@@ -85,10 +89,12 @@ func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(an
 		"PersistentVolume":      adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.PVs),
 		"StorageClass":          adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.Classes),
 	}
-	for known, add := range adders {
-		if strings.EqualFold(known, kind.Kind) {
-			return cmp.Or(oneOf("kind", kind.Kind, known), add())
-		}
+	if add, known := adders[kind.Kind]; known {
+		return add()
+	}
+	// A mistyped workload that was passed over would make the audit look clean.
+	if v1 := (schema.GroupVersion{Group: group, Version: "v1"}); slices.Contains([]string{"", "apps", "batch"}, group) && !scheme.Scheme.Recognizes(v1.WithKind(kind.Kind)) {
+		return fmt.Errorf("%.64q has no kind %.64q, and Kubernetes would refuse it", kind.APIVersion, kind.Kind)
 	}
 	return nil
 }
@@ -110,6 +116,9 @@ func adder[T any, P interface {
 		}
 		object.SetNamespace(cmp.Or(object.GetNamespace(), from.namespace))
 		object.SetName(cmp.Or(object.GetName(), object.GetGenerateName()))
+		if object.GetName() == "" {
+			return errors.New("it has no name")
+		}
 		key := from.kind + " " + object.GetNamespace() + "/" + object.GetName()
 		if i, repeated := from.inv.places[key]; repeated {
 			(*objects)[i] = object

@@ -52,7 +52,7 @@ func newExplainCommand() *cobra.Command {
 
 func writeExplanation(w io.Writer, e admin.Explanation) {
 	headline := fmt.Sprintf("Pod %s is %s%s.", e.Pod, e.State, where(admin.Selection{Node: e.Node}))
-	if !slices.ContainsFunc(e.Findings, func(f admin.Finding) bool { return f.Severity == admin.Problem }) {
+	if len(e.Unseen) == 0 && !slices.ContainsFunc(e.Findings, func(f admin.Finding) bool { return f.Severity == admin.Problem }) {
 		headline += " Nothing was found in its way."
 	}
 	fmt.Fprintln(w, headline)

@@ -72,6 +72,10 @@ func statusNeedsNoKubernetes(s *stage) {
 	s.hold("db/data", "db/pg-0", "n1", func(v *lease.Volume) { v.PV, v.Claim, v.Hold.Writer.Ref = "", lease.Ref{}, lease.Ref{} })
 	s.t.Setenv("KUBECONFIG", os.DevNull)
 	s.play("status-without-kubernetes")
+	s.expect("verify vol-data --fencing-token "+stageToken.String(), 0, "is current")
+
+	// With a cluster that cannot be read, there may be nodes that have no record.
+	s.expect("status -A --as stranger --kubeconfig "+s.kubeconfig, 0, "warning: only volumes with a record", "unknown", "uid-pg-0")
 }
 
 func statusWarnsOfAnEmptyStore(s *stage) {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"strings"
 	"sync"
+	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/lease/leasetest"
@@ -18,6 +20,12 @@ func aTenantIsServedByTheMirror(s *stage) {
 	s.claim("db/on-host", onHostPath)
 	s.awaitRights("status -n db --as dba")
 	s.expect("status -n db --as dba", 0, "unknown", "no controller has put its status on the claim")
+	_, err := s.kube.CoreV1().Events("db").Create(s.t.Context(), &corev1.Event{
+		ObjectMeta: metav1.ObjectMeta{Name: "refusal"}, InvolvedObject: corev1.ObjectReference{Kind: "Pod", Namespace: "db", Name: "data-1"},
+		Type: corev1.EventTypeWarning, Reason: "FenceRefused", Message: "volume db/data is held", LastTimestamp: metav1.NewTime(ago(time.Minute)),
+	}, metav1.CreateOptions{})
+	succeed(s.t, err)
+	s.expect("explain data-1 -n db --as dba", 0, "the proxy refused a mount 60s ago: volume db/data is held.")
 
 	ctx, stop := context.WithCancel(s.t.Context())
 	var log screen

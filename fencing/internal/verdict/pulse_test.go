@@ -1,0 +1,42 @@
+package verdict
+
+import (
+	"testing"
+	"time"
+
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+func TestPulseGoesByWhatItSaw(t *testing.T) {
+	type look struct {
+		beat            int64
+		asked, answered time.Duration
+	}
+	const s = time.Second
+	for name, c := range map[string]struct {
+		looks           []look
+		beating, silent bool
+	}{
+		"one look tells nothing":          {looks: []look{{1, 0, 0}}},
+		"a move is life":                  {looks: []look{{1, 0, 0}, {2, s, s}}, beating: true},
+		"three intervals are not silence": {looks: []look{{1, 0, 0}, {1, 30 * s, 30 * s}}},
+		"longer is":                       {looks: []look{{1, 0, 0}, {1, 31 * s, 31 * s}}, silent: true},
+		"life runs out":                   {looks: []look{{1, 0, 0}, {2, s, s}, {2, 32 * s, 32 * s}}, silent: true},
+		"silence ends":                    {looks: []look{{1, 0, 0}, {1, 31 * s, 31 * s}, {2, 32 * s, 32 * s}}, beating: true},
+		"a slow first read is no silence": {looks: []look{{1, 0, 40 * s}, {1, 41 * s, 41 * s}}},
+		"nor is a slow last one":          {looks: []look{{1, 0, 0}, {1, s, 41 * s}}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var pulse Pulse
+			var start time.Time
+			n := lease.Node{NodeKey: lease.NodeKey{Node: "n1"}, Interval: 10 * s}
+			for _, l := range c.looks {
+				n.Beat = l.beat
+				pulse.See([]lease.Node{n}, start.Add(l.asked), start.Add(l.answered))
+			}
+			if beating, silent := pulse.Beating(n), pulse.Silent(n); beating != c.beating || silent != c.silent {
+				t.Errorf("beating %t and silent %t, want %t and %t", beating, silent, c.beating, c.silent)
+			}
+		})
+	}
+}

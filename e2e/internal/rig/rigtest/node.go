@@ -33,6 +33,17 @@ func (c *Cluster) Node(name string, flags ...string) *Node {
 	return n
 }
 
+// Production adds a node as it runs for users: straight to the store, with the default intervals.
+func (c *Cluster) Production(name string) *Node {
+	c.t.Helper()
+	n := c.Machine(name)
+	n.Flags = c.StoreFlags
+	Must(c.t, n.Driver.Start())
+	n.Start()
+	n.Record()
+	return n
+}
+
 // Machine adds a machine on which nothing runs.
 func (c *Cluster) Machine(name string, flags ...string) *Node {
 	c.t.Helper()

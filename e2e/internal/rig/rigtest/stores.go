@@ -42,7 +42,8 @@ var proxyRules = []rbacv1.PolicyRule{
 var (
 	etcdURL   = shared(func(t testing.TB) string { return "http://" + leasetest.StartEtcd(t, "http") })
 	apiServer = shared(func(t testing.TB) *rest.Config {
-		config := rest.CopyConfig(leasetest.StartAPIServer(t, nil).Config)
+		// envtest's own etcd does not sync, which would flatter every write.
+		config := rest.CopyConfig(leasetest.StartAPIServer(t, map[string]string{"etcd-servers": etcdURL(t)}).Config)
 		config.QPS, config.ContentType = -1, runtime.ContentTypeProtobuf
 		return config
 	})

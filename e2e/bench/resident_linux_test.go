@@ -10,15 +10,20 @@ import (
 	"github.com/csi-fence/csi-fence/e2e/internal/rig/rigtest"
 )
 
-// resident is the proxy's highest resident memory over a full round of its upkeep, in MiB. It includes the binary's pages.
-func resident(b *testing.B, n *rigtest.Node) (highest float64) {
+// memory is in MiB. What is resident and not private is the binary's own pages, which a node's proxies share.
+type memory struct{ resident, private float64 }
+
+func (m memory) String() string { return fmt.Sprintf("%.1f MiB (%.1f private)", m.resident, m.private) }
+
+// memoryOf returns the proxy's highest over a full round of its upkeep.
+func memoryOf(b *testing.B, n *rigtest.Node) (highest memory) {
 	process, err := procfs.NewProc(n.Proxy.Pid)
 	rigtest.Must(b, err)
 	for range 12 {
 		time.Sleep(time.Second)
-		stat, err := process.Stat()
+		status, err := process.NewStatus()
 		rigtest.Must(b, err)
-		highest = max(highest, float64(stat.ResidentMemory())/(1<<20))
+		highest = memory{max(highest.resident, float64(status.VmRSS)/(1<<20)), max(highest.private, float64(status.RssAnon)/(1<<20))}
 	}
 	return highest
 }
@@ -26,16 +31,16 @@ func resident(b *testing.B, n *rigtest.Node) (highest float64) {
 func BenchmarkMemoryByVolumes(b *testing.B) {
 	c := rigtest.New(b, rigtest.Kube)
 	n := c.Production("n1")
-	empty := resident(b, n)
+	empty := memoryOf(b, n)
 	runPods(c, n, "first", 250)
-	with250 := resident(b, n)
-	judge(b, with250, 50, "MiB with 250 volumes", "%.1f MiB with none", empty)
+	with250 := memoryOf(b, n)
+	judge(b, with250.resident, 50, "MiB with 250 volumes", "%s, and %s with none", with250, empty)
 
 	for batch := range 9 {
 		runPods(c, n, fmt.Sprint("batch", batch, "-"), 250)
 	}
-	with2500 := resident(b, n)
-	judge(b, (with2500-empty)/(with250-empty), 10, "times the growth with 2500", "%.1f MiB", with2500)
+	with2500 := memoryOf(b, n)
+	judge(b, with2500.private/with250.private, 10, "times as much with 2500", "%s", with2500)
 }
 
 func BenchmarkMemoryOver10000Mounts(b *testing.B) {
@@ -48,15 +53,15 @@ func BenchmarkMemoryOver10000Mounts(b *testing.B) {
 	)
 	c := rigtest.New(b, rigtest.Kube)
 	n := c.Production("n1")
-	churn := func(prefix string, count int) float64 {
+	churn := func(prefix string, count int) memory {
 		inParallel(count, 8, func(i int) {
 			pod := addPods(c, n, fmt.Sprint(prefix, i, "-"), 1)[0]
 			run(pod)
 			pod.Stop()
 			rigtest.Must(b, pod.Kubelet.RemoveCgroup(pod.Pod))
 		})
-		return resident(b, n)
+		return memoryOf(b, n)
 	}
 	before, after := churn("warm", warmUp), churn("v", mounts)
-	judge(b, after/before, noise, "times as much", "%.1f MiB before, %.1f MiB after, each mount with a new pod and volume", before, after)
+	judge(b, after.private/before.private, noise, "times as much", "%s before, %s after, each mount with a new pod and volume", before, after)
 }

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,6 +15,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/tools/clientcmd/api"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/csi-fence/csi-fence/lease/etcd"
 	"github.com/csi-fence/csi-fence/lease/kube"
@@ -42,6 +44,7 @@ var proxyRules = []rbacv1.PolicyRule{
 var (
 	etcdURL   = shared(func(t testing.TB) string { return "http://" + leasetest.StartEtcd(t, "http") })
 	apiServer = shared(func(t testing.TB) *rest.Config {
+		log.SetLogger(logr.Discard()) // Or envtest complains, with a stack trace.
 		// envtest's own etcd does not sync, which would flatter every write.
 		config := rest.CopyConfig(leasetest.StartAPIServer(t, map[string]string{"etcd-servers": etcdURL(t)}).Config)
 		config.QPS, config.ContentType = -1, runtime.ContentTypeProtobuf

@@ -81,8 +81,11 @@ var Binary = shared(func(t testing.TB) string {
 	}
 	binary := filepath.Join(t.TempDir(), "csi-fence")
 	info, _ := debug.ReadBuildInfo()
-	race := slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
-	build := exec.Command("go", "build", fmt.Sprint("-race=", race), "-ldflags=-s -w", "-o", binary, "./cmd/csi-fence")
+	flavour := "-tags=grpcnotrace" // As it ships.
+	if slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		flavour = "-race"
+	}
+	build := exec.Command("go", "build", flavour, "-ldflags=-s -w", "-o", binary, "./cmd/csi-fence")
 	build.Dir = root
 	if output, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("go build: %v\n%s", err, output)

@@ -45,7 +45,7 @@ func (a *Agent) patience(ctx context.Context) (context.Context, context.CancelFu
 // It reports whether to look at the record again. If not, time is up, or the pod or the proxy is on its way out.
 func (a *Agent) awaitRelease(ctx context.Context, c *call, refusal *fencing.Refusal) bool {
 	a.startWait(c, refusal)
-	known := len(a.podsBehind(c)) > 0
+	known, told := len(a.podsBehind(c)) > 0, a.namesBehind(c)
 
 	var watcher sync.WaitGroup
 	defer watcher.Wait()
@@ -71,8 +71,22 @@ func (a *Agent) awaitRelease(ctx context.Context, c *call, refusal *fencing.Refu
 		if _, following := a.cluster.Pods(); known && following && !slices.ContainsFunc(a.podsBehind(c), rules.Pod.Active) {
 			break
 		}
+		told = a.tellQueued(c, refusal, told)
 	}
 	return false
+}
+
+// tellQueued tells the node's other pods that wait for the volume. kubelet makes no call for them while this one is open.
+func (a *Agent) tellQueued(c *call, refusal *fencing.Refusal, told []lease.Pod) []lease.Pod {
+	pods, _ := a.cluster.Pods()
+	claim := c.volume.snapshot().Claim
+	for _, pod := range pods {
+		if pod.Pending && pod.Active() && pod.Writes(claim) && !slices.Contains(told, pod.Pod) {
+			a.cluster.Announce(cluster.Event{Reason: cluster.EventRefused, Message: refusal.Message, Pods: []lease.Pod{pod.Pod}})
+			told = append(told, pod.Pod)
+		}
+	}
+	return told
 }
 
 func (a *Agent) podsBehind(c *call) []rules.Pod {

@@ -39,7 +39,7 @@ func (a *Agent) report(stopping bool) lease.Node {
 		promised = promised || v.entry.Promised()
 		ability.JournalSound = ability.JournalSound && v.damage == nil
 		node.Notes = append(node.Notes, a.notes(v)...)
-		if v.record.suspect || v.entry.Seal.ForGood() || v.wantedFromStaleStaging() {
+		if v.record.suspect || v.entry.Seal.ForGood() || a.wantedFromStaleStaging(v) {
 			node.Lost = append(node.Lost, v.name)
 		}
 	})
@@ -62,9 +62,13 @@ func rank(note lease.Note) int {
 }
 
 // wantedFromStaleStaging reports a pod that can only be served if it is evicted, so that kubelet stages again.
-func (v *volume) wantedFromStaleStaging() bool {
+func (a *Agent) wantedFromStaleStaging(v *volume) bool {
+	if v.entry.Reclaimed == "" {
+		return false
+	}
+	pods, following := a.cluster.Pods()
 	for _, w := range v.waiters {
-		if v.entry.Reclaimed != "" && w.refusal.Reason == fencing.Sealed && !w.mount.IsStaging() {
+		if _, exists := rules.FindPod(pods, w.mount.Pod.UID); (exists || !following) && w.refusal.Reason == fencing.Sealed && !w.mount.IsStaging() {
 			return true
 		}
 	}

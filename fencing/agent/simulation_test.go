@@ -1,0 +1,157 @@
+package agent
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/sim"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+var (
+	simSchedules = flag.Uint64("sim.schedules", 300, "how many random schedules to run")
+	simFirst     = flag.Uint64("sim.first", 1, "the seed of the first schedule")
+	simSeed      = flag.Uint64("sim.seed", 0, "run this one schedule, and print its whole trace with logs and journals")
+	simFailures  = flag.Int64("sim.failures", 1, "stop after this many schedules have failed")
+)
+
+const (
+	shortTrace = 50
+	// schedulesPerSituation is how rare a situation may be.
+	schedulesPerSituation = 300
+	scriptedSchedules     = 5
+)
+
+func simulatedAgent(p sim.Ports) (sim.Agent, error) {
+	return newAgent(Config{
+		Node: p.Node, Mode: lease.ModeEnforce, Promise: p.Promise, HeartbeatInterval: 3 * time.Second, ReconcileInterval: 3 * time.Second, Log: p.Log,
+	}, ports{store: p.Store, journal: p.Journal, machine: p.Machine, driver: p.Driver, cluster: p.Cluster, wallClock: p.WallClock})
+}
+
+func simulate(t *testing.T, script sim.Script, seed uint64) (outcome sim.Outcome) {
+	synctest.Test(t, func(*testing.T) { outcome = sim.Run(script, seed, simulatedAgent, *simSeed != 0) })
+	return outcome
+}
+
+func traceText(events []sim.Event) string {
+	var text strings.Builder
+	for _, event := range events {
+		fmt.Fprintln(&text, event)
+	}
+	return text.String()
+}
+
+// explore runs a script under many seeds, and returns in how many of them each situation came about.
+func explore(t *testing.T, script sim.Script, schedules uint64) map[sim.Situation]uint64 {
+	first, workers := *simFirst, runtime.GOMAXPROCS(0)
+	if *simSeed != 0 {
+		first, schedules = *simSeed, 1
+	}
+	var started atomic.Uint64
+	var failures atomic.Int64
+	var mu sync.Mutex
+	reached := map[sim.Situation]uint64{}
+	var running sync.WaitGroup
+	for range workers {
+		running.Go(func() {
+			for i := started.Add(1); i <= schedules && failures.Load() < *simFailures; i = started.Add(1) {
+				seed := first + i - 1
+				outcome := simulate(t, script, seed)
+				trace := outcome.Trace
+				if *simSeed == 0 {
+					trace = trace[max(0, len(trace)-shortTrace):]
+				}
+				if outcome.Violation != "" {
+					failures.Add(1)
+					t.Errorf("seed %d: %s\n%sFor all of it: go test ./fencing/agent -v -run '^%s$' -sim.seed %[1]d", seed, outcome.Violation, traceText(trace), t.Name())
+				} else if *simSeed != 0 {
+					t.Log("\n" + traceText(trace))
+				}
+				mu.Lock()
+				for situation := range outcome.Reached {
+					reached[situation]++
+				}
+				mu.Unlock()
+			}
+		})
+	}
+	running.Wait()
+	return reached
+}
+
+func TestSimulatedFaultsBreakNoGuarantee(t *testing.T) {
+	reached := explore(t, sim.Random, *simSchedules)
+	if t.Failed() || *simSeed != 0 {
+		return
+	}
+	for _, situation := range []sim.Situation{
+		sim.WriterSealed, sim.Resumed, sim.ShutDown, sim.WatchdogReset, sim.MountReclaimed, sim.CycleBroken, sim.PodEvicted,
+		sim.LateWriteLanded, sim.LateWriteRefused,
+		sim.Released(lease.EvidenceUnmounted), sim.Released(lease.EvidenceSealed), sim.Released(lease.EvidencePromiseRanOut),
+		sim.Released(lease.EvidenceDeclaredDead), sim.Released(lease.EvidenceOperator),
+	} {
+		t.Logf("%7d of %d: %s", reached[situation], *simSchedules, situation)
+		if reached[situation] < *simSchedules/schedulesPerSituation {
+			t.Errorf("too few schedules got as far as this to show anything: %s", situation)
+		}
+	}
+}
+
+func wantOnly(t *testing.T, reached map[sim.Situation]uint64, always ...sim.Situation) {
+	t.Helper()
+	want := map[sim.Situation]uint64{}
+	for _, situation := range always {
+		want[situation] = scriptedSchedules
+	}
+	if *simSeed == 0 && !maps.Equal(reached, want) {
+		t.Errorf("the schedules reached %v, want %v", reached, want)
+	}
+}
+
+func TestSimulatedClockStepsSealNothingAndShrinkNoToken(t *testing.T) {
+	wantOnly(t, explore(t, sim.ClockSteps, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
+}
+
+func TestSimulatedOutageOfTenMinutesDisturbsNoManualWriter(t *testing.T) {
+	reached := explore(t, sim.LongOutage, scriptedSchedules)
+	// Heartbeats that the outage held up arrive when it ends.
+	delete(reached, sim.LateWriteLanded)
+	delete(reached, sim.LateWriteRefused)
+	wantOnly(t, reached, sim.Released(lease.EvidenceUnmounted))
+}
+
+func TestSimulatedReleaseThatArrivesAfterTheMoveDoesNothing(t *testing.T) {
+	reached := explore(t, sim.LateRelease, scriptedSchedules)
+	for _, situation := range []sim.Situation{sim.Released(lease.EvidencePromiseRanOut), sim.LateWriteRefused} {
+		if *simSeed == 0 && reached[situation] != scriptedSchedules {
+			t.Errorf("only %d schedules got as far as this: %s", reached[situation], situation)
+		}
+	}
+}
+
+// Go chooses among goroutines that are ready in one virtual instant, and a seed cannot fix that.
+func TestSimulationMostlyRepeatsItselfFromASeed(t *testing.T) {
+	const seeds = 50
+	lines := func(seed uint64) []string {
+		return slices.Sorted(strings.Lines(traceText(simulate(t, sim.Random, seed).Trace)))
+	}
+	same := 0
+	for seed := range uint64(seeds) {
+		if slices.Equal(lines(seed), lines(seed)) {
+			same++
+		}
+	}
+	t.Logf("%d of %d seeds gave the same trace twice", same, seeds)
+	if same < seeds*6/10 {
+		t.Error("that is too few for a seed to be of use")
+	}
+}

@@ -1,0 +1,105 @@
+package sim
+
+import (
+	"io/fs"
+	"maps"
+	"slices"
+	"syscall"
+
+	"github.com/csi-fence/csi-fence/fencing/internal/rules"
+	"github.com/csi-fence/csi-fence/lease"
+)
+
+// disk is a node's state directory.
+type disk struct {
+	key      lease.NodeKey
+	standing rules.Standing
+	entries  map[lease.Name]rules.Entry
+	// removed are the entries whose removal no later write has synced.
+	removed map[lease.Name]rules.Entry
+	full    outage
+}
+
+func (d *disk) loseUnsynced() {
+	maps.Copy(d.entries, d.removed)
+	clear(d.removed)
+}
+
+type journal struct{ *process }
+
+// write has a step on either side, so that a crash can come just before it or just after.
+func (j journal) write(change func(*disk)) error {
+	n := j.node
+	return j.act(func() error {
+		if n.step(beforeJournal); j.life.Err() != nil {
+			return errDead
+		} else if n.journal.full.on() {
+			return syscall.ENOSPC
+		}
+		change(&n.journal)
+		n.step(afterJournal)
+		return nil
+	})
+}
+
+func (j journal) Identity() (key lease.NodeKey, err error) {
+	err = j.act(func() error { key = j.node.journal.key; return nil })
+	return key, err
+}
+
+func (j journal) Create(driver, node string) (lease.NodeKey, error) {
+	key := lease.NodeKey{Driver: driver, Node: node, Journal: lease.JournalID("journal-" + node)}
+	return key, j.write(func(d *disk) { d.key = key })
+}
+
+func (j journal) Standing() (standing rules.Standing, err error) {
+	err = j.act(func() error { standing = j.node.journal.standing; return nil })
+	return standing, err
+}
+
+func (j journal) SaveStanding(standing rules.Standing) error {
+	return j.write(func(d *disk) { d.standing = standing })
+}
+
+func (j journal) Volumes() (names []lease.Name, err error) {
+	err = j.act(func() error { names = slices.Sorted(maps.Keys(j.node.journal.entries)); return nil })
+	return names, err
+}
+
+func (j journal) Load(name lease.Name) (entry rules.Entry, err error) {
+	err = j.act(func() error {
+		var exists bool
+		if entry, exists = j.node.journal.entries[name]; !exists {
+			return fs.ErrNotExist
+		}
+		return nil
+	})
+	return entry, err
+}
+
+func (j journal) Save(entry rules.Entry) error {
+	return j.write(func(d *disk) {
+		d.entries[entry.Name()] = entry
+		clear(d.removed)
+		if w := j.node.w; w.verbose {
+			var mounts []string
+			for _, m := range entry.Mounts {
+				mounts = append(mounts, mount{pod: m.Pod.UID}.String()+":"+string(m.State))
+			}
+			w.tracef("    %s journals %s: token %d, seal %q, %v, reclaimed %t", j.node.name, entry.ID, entry.Token, entry.Seal, mounts, entry.Reclaimed != "")
+		}
+	})
+}
+
+func (j journal) Remove(name lease.Name) error {
+	return j.act(func() error {
+		d := &j.node.journal
+		if entry, exists := d.entries[name]; exists {
+			d.removed[name] = entry
+		}
+		delete(d.entries, name)
+		return nil
+	})
+}
+
+func (journal) Close() error { return nil }

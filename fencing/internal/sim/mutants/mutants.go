@@ -1,0 +1,50 @@
+package main
+
+// mutant weakens one rule, by replacing text that occurs once in a file.
+type mutant struct {
+	name  string
+	edits []edit
+	// harmless, if set, is why the shipped design does not rest on the rule. The simulation must then find nothing.
+	harmless string
+}
+
+type edit struct{ file, old, new string }
+
+const (
+	guard     = "fencing/agent/guard.go"
+	heartbeat = "fencing/agent/heartbeat.go"
+	gate      = "fencing/internal/rules/gate.go"
+	record    = "fencing/internal/rules/record.go"
+)
+
+var mutants = []mutant{
+	{name: "arm-on-ack", edits: []edit{{heartbeat, "if promise == nil {", "if true {"}}},
+	{name: "repeat-while-releasing", edits: []edit{{"fencing/agent/mount.go",
+		"if c.record, err = a.writeRecord(", "if c.record.HeldBy(a.key.Journal) && c.record.Token == take.Next.Token {} else if c.record, err = a.writeRecord("}}},
+	{name: "repeat-while-sealed", edits: []edit{{gate, "Stopped(e, self) && gates(e.Policy, want.Mount)", "false"}}},
+	{name: "resume-keeps-epoch", edits: []edit{
+		{record, "hold.Writer, hold.Since = r.Hold.Writer, r.Hold.Since", "hold.Writer, hold.Since, hold.Epoch = r.Hold.Writer, r.Hold.Since, r.Hold.Epoch"},
+		{gate, " && s.Epoch == epoch", ""},
+	}, harmless: "each round of releases starts with a compare-and-swap on the node's record, which fails after the heartbeat that a resume needs"},
+	{name: "resume-without-hb", edits: []edit{{gate, "s.Heard && !s.Overdue && s.Epoch == epoch", "true"}}},
+	{name: "stale-resume-ack", edits: []edit{{record, " && self.mayTake(w.Next.Hold.Policy, w.Next.Hold.Epoch)", ""}}},
+	{name: "no-watchdog", edits: []edit{{guard, "case standing.Terms == nil:", "case true:"}, {heartbeat, " && a.dog.armed()", ""}}},
+	{name: "deadline-not-journalled", edits: []edit{{"fencing/agent/standing.go",
+		"a.heart.standing.Store(new(standing.OnBoot(boot)))",
+		"standing.Boot, standing.Deadline = boot, a.machine.Now().Add(a.config.Promise.SelfFenceAfter); a.heart.standing.Store(&standing)"}}},
+	{name: "from-reply", edits: []edit{{heartbeat, "a.acknowledged(next, sent)", "a.acknowledged(next, a.machine.Now())"}}},
+	{name: "withdraw-on-send", edits: []edit{{heartbeat, "if promise == nil {", "if s := *a.heart.standing.Load(); promise == nil { s.Terms = nil; a.heart.standing.Store(&s)"}}},
+	{name: "fence-no-cas", edits: []edit{{"fencing/internal/control/release.go",
+		"_, err := lease.Put(ctx, c.Store, t.Node)",
+		"_, err := lease.Update(ctx, c.Store, t.Node.Name(), func(n *lease.Node) error { n.Fenced, n.Lost = t.Node.Fenced, t.Node.Lost; return nil })"}}},
+	{name: "ctl-skips-reset", edits: []edit{{"fencing/internal/rules/evidence.go", "quiet < n.Promise.RunsOutAfter()", "quiet < n.Promise.SelfFenceAfter"}}},
+	{name: "no-reset", edits: []edit{{"fencing/internal/rules/promise.go", "!s.Overdue(now) || sealsConfirmed", "true"}}},
+
+	{name: "resume-without-cas", edits: []edit{{"fencing/agent/tend.go",
+		"if write.Next, err = a.writeRecord(",
+		"if write.Resume && r.HeldBy(a.key.Journal) { a.update(v, func(e rules.Entry) rules.Entry { return write.Written(e, a.self()) }); return r, nil } else if write.Next, err = a.writeRecord("}}},
+	{name: "close-does-not-count", edits: []edit{{"lease/node.go", "2*p.WatchdogTimeout", "p.WatchdogTimeout"}}},
+	{name: "unmount-without-shutdown", edits: []edit{{"fencing/agent/seal.go", "err := a.machine.ShutDown(target)", "var err error"}}},
+	{name: "release-while-pod-runs", edits: []edit{{"fencing/internal/rules/mounts.go", "seen.inUse() && gates(e.Policy, m)", "false"}}},
+	{name: "token-from-clock", edits: []edit{{"lease/volume.go", "max(t+1, Token(now.UnixMilli()))", "Token(now.UnixMilli())"}}},
+}

@@ -12,6 +12,7 @@ import (
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/deploy/inject"
+	"github.com/csi-fence/csi-fence/e2e/internal/cluster"
 	"github.com/csi-fence/csi-fence/e2e/internal/writelog"
 )
 
@@ -36,6 +37,7 @@ func TestAdoptionAndRemovalByInject(t *testing.T) {
 		unwrap: func(t testing.TB, s *site) {
 			s.Run(t, s.Run(t, live(t, s), binary, "uninject"), "kubectl", "replace", "-f", "-")
 			s.awaitDrivers(t)
+			s.kubectl(t, "delete", "clusterrole,clusterrolebinding,role,rolebinding", "-A", "-l", "csi-fence.io/injected")
 		},
 	})
 }
@@ -128,8 +130,11 @@ func adoptAndRemove(t *testing.T, w wrapping) {
 	uninstall := []string{"uninstall", "csi-fence", "-n", fenceNamespace, "--wait"}
 	step("the chart stays while sidecars do", func(t *testing.T) {
 		if result := s.Try(t, "", "helm", uninstall...); result.Code == 0 || !strings.Contains(result.String(), "wrapped") {
-			t.Errorf("helm uninstall: %s", result)
+			t.Fatalf("helm uninstall: %s", result)
 		}
+		// Helm takes no upgrade after a refused uninstall, and the way out needs one.
+		revision := s.Run(t, "", "helm", "get", "all", "csi-fence", "-n", fenceNamespace, "--template={{.Release.Version}}")
+		s.Run(t, "", "helm", "rollback", "csi-fence", revision, "-n", fenceNamespace)
 	})
 	step("removal leaves nothing", func(t *testing.T) {
 		s.fence(t, "mode", "observe")
@@ -138,6 +143,7 @@ func adoptAndRemove(t *testing.T, w wrapping) {
 		s.fence(t, "cleanup")
 		s.Run(t, "", "helm", uninstall...)
 		eventually(t, "the last trace to go", func() error { return s.findTrace(t) })
+		s.kubectl(t, "delete", "namespace", fenceNamespace, "--timeout", cluster.Patience.String())
 	})
 	step("the writers never paused, and their volumes still unmount", func(t *testing.T) {
 		for i, v := range volumes {
@@ -168,14 +174,15 @@ func (s *site) wantSidecars(t testing.TB, want string) {
 }
 
 // findTrace returns an error that shows any Lease, finalizer, taint or annotation of csi-fence's.
+// The Lease of the leader election is no record: it goes with the namespace.
 func (s *site) findTrace(t testing.TB) error {
-	leases, err := s.CoordinationV1().Leases(fenceNamespace).List(t.Context(), meta.ListOptions{})
+	leases, err := s.CoordinationV1().Leases(fenceNamespace).List(t.Context(), meta.ListOptions{FieldSelector: "metadata.name!=" + controllerName})
 	if err != nil {
 		return err
 	} else if len(leases.Items) > 0 {
 		return fmt.Errorf("%d Leases are left, such as %s", len(leases.Items), leases.Items[0].Name)
 	}
-	for line := range strings.Lines(s.kubectl(t, "get", "-A", "nodes,pods,pvc,pv,mutatingwebhookconfigurations,validatingadmissionpolicies", "-o", "yaml")) {
+	for line := range strings.Lines(s.kubectl(t, "get", "-A", "nodes,pods,pvc,pv,mutatingwebhookconfigurations,validatingadmissionpolicies,clusterroles", "-o", "yaml")) {
 		if strings.Contains(line, "csi-fence.io") {
 			return fmt.Errorf("left: %s", line)
 		}

@@ -40,7 +40,8 @@ func refuseWhileWrapped(ctx context.Context, client kubernetes.Interface) error 
 	}
 	first := pods.Items[0]
 	return fmt.Errorf("pod %s/%s is still wrapped (%d in all), and its sidecar needs this chart to mount volumes. "+
-		"Unwrap first: empty the chart's drivers, turn off localDriver, apply `csi-fence uninject` where you used inject, "+
+		"Helm now refuses upgrades, until you `helm rollback` to the last revision in `helm history`. "+
+		"Then unwrap: empty the chart's drivers, turn off localDriver, apply `csi-fence uninject` where you used inject, "+
 		"and restart the drivers' pods. To list them: kubectl get pods -A -l %s",
 		first.Namespace, first.Name, len(pods.Items), inject.WrappedLabel)
 }

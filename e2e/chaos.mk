@@ -1,0 +1,9 @@
+FAULTS ?= 200
+SEED ?= $(shell date +%s)
+
+.PHONY: soak soak-chaos
+
+soak: soak-sim soak-chaos ## Run the long simulation and the long chaos run (root; hours)
+
+soak-chaos: cluster-tools ## Deal FAULTS random faults to PostgreSQL and MariaDB on real kubelets (root)
+	cd e2e && go test -tags e2e -count 1 -timeout 3h -run '^TestChaos$$' -v -chaos.faults $(FAULTS) -chaos.seed $(SEED)

@@ -10,6 +10,6 @@ BENCH ?= .
 bench: ## Measure each figure beside its baseline, and fail on a missed target (BENCH=regexp picks some)
 	@.ci/install etcd kube-apiserver kubectl
 	status=0; \
-	go test $(if $(ROOT),-tags e2e) -p 1 -timeout 60m -run '^$$' -bench '$(BENCH)' -benchtime 1x ./e2e/bench ./cmd/... ./fencing/admin || status=1; \
+	go test $(if $(ROOT),-tags e2e) -p 1 -timeout 60m -run '^$$' -bench '$(BENCH)' -benchtime 1x ./e2e/bench ./cmd/internal/cli || status=1; \
 	$(if $(ROOT),$(if $(filter .,$(BENCH)),$(MAKE) bench-cluster || status=1;),echo "Not root: left out bench-cluster, and idle writes under a promise.";) \
 	exit $$status

@@ -94,7 +94,18 @@ func addPods(c *rigtest.Cluster, n *rigtest.Node, prefix string, count int) []*r
 	return pods
 }
 
-func run(pod *rigtest.Pod) {
+// mount tries again, as kubelet does, if the store is too busy to answer in time.
+func mount(pod *rigtest.Pod) {
+	for range 10 {
+		if pod.Begin(rigtest.Mount)() == nil {
+			return
+		}
+		time.Sleep(500 * time.Millisecond)
+	}
 	pod.Do(rigtest.Mount)
+}
+
+func run(pod *rigtest.Pod) {
+	mount(pod)
 	pod.SetRunning(true)
 }

@@ -91,7 +91,7 @@ func Benchmark250MountsAtOnce(b *testing.B) {
 			for n, times := range map[*rigtest.Node]*samples{wrapped: &fenced, unwrapped: &unfenced} {
 				pods := addPods(c, n, fmt.Sprint(n.Name, "-", round, "-"), mounts)
 				time.Sleep(time.Second)
-				times.time(func() { inParallel(mounts, mounts, func(i int) { pods[i].Do(rigtest.Mount) }) })
+				times.time(func() { inParallel(mounts, mounts, func(i int) { mount(pods[i]) }) })
 			}
 			wrapped.Stop()
 			time.Sleep(time.Second)

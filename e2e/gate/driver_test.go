@@ -161,18 +161,17 @@ func TestARebootFreesWhatWasMounted(t *testing.T) {
 func TestTheProxyWaitsForADriverThatStartsLateOrRestarts(t *testing.T) {
 	c := on(t, rigtest.Etcd)
 	n, v := c.Machine("n1"), c.Volume("data")
-	n.Start()
+	n.StartAlone()
 	pod := n.Pod("db", v)
 	if err := pod.Within(time.Second, rigtest.Mount); status.Code(err) != codes.DeadlineExceeded && status.Code(err) != codes.Unavailable {
 		t.Fatalf("got %v, want a code after which kubelet retries", err)
 	}
-	outcome := pod.Begin(rigtest.Mount)
-	rigtest.Must(t, n.Driver.Start(), outcome())
-	held := pod.AwaitToken()
+	rigtest.Must(t, n.Driver.Start())
+	held := pod.Start().AwaitToken()
 
 	n.Driver.Stop()
 	n.Settle()
-	outcome = pod.Begin(rigtest.Mount)
+	outcome := pod.Begin(rigtest.Mount)
 	rigtest.Must(t, n.Driver.Start(), outcome())
 	v.MustBeUnchanged(held)
 }

@@ -89,7 +89,7 @@ func TestSIGTERMEndsTheProxyWithNoStoreOrNoDriver(t *testing.T) {
 	cutOff, driverless := c.Node("cut-off"), c.Machine("driverless")
 	cutOff.Pod("db", c.Volume("data")).Start()
 	cutOff.Tap.Partition()
-	driverless.Start()
+	driverless.StartAlone()
 	for _, n := range []*rigtest.Node{cutOff, driverless} {
 		rigtest.Must(t, n.Proxy.Signal(syscall.SIGTERM))
 		c.Eventually("the proxy exits", n.Proxy.Exited)
@@ -146,7 +146,7 @@ func TestMetricsCountAndHealthIgnoresTheStore(t *testing.T) {
 		address = listener.Addr().String()
 		rigtest.Must(t, listener.Close())
 		n.Flags = append(n.Flags, "--http-endpoint", address)
-		return n.StartProxy(rigtest.Binary(t), n.Flags...) == nil
+		return n.StartAlone()
 	})
 	await := func(path string, code int, lines ...string) {
 		t.Helper()

@@ -46,14 +46,18 @@ func (n *Node) ProxyArgs(flags ...string) []string {
 	}, flags)
 }
 
+// LaunchProxy waits for nothing.
+func (n *Node) LaunchProxy(binary string, flags ...string) (err error) {
+	n.Proxy, err = Spawn(Command(binary, n.ProxyArgs(flags...)...), n.logFile())
+	return err
+}
+
 // StartProxy returns once the proxy's socket answers.
 func (n *Node) StartProxy(binary string, flags ...string) error {
-	proxy, err := Spawn(Command(binary, n.ProxyArgs(flags...)...), n.logFile())
-	if err != nil {
+	if err := n.LaunchProxy(binary, flags...); err != nil {
 		return err
 	}
-	n.Proxy = proxy
-	for deadline := time.Now().Add(time.Minute); !proxy.Exited() && time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(time.Minute); !n.Proxy.Exited() && time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
 		if conn, err := net.Dial("unix", n.Kubelet.Socket); err == nil {
 			return conn.Close()
 		}

@@ -73,6 +73,14 @@ func (n *Node) Start() {
 	Must(n.c.t, n.StartProxy(Binary(n.c.t), n.Flags...))
 }
 
+// StartAlone starts the first proxy of a machine whose driver is not up, and reports whether it came to wait for that.
+func (n *Node) StartAlone() bool {
+	n.c.t.Helper()
+	Must(n.c.t, n.LaunchProxy(Binary(n.c.t), n.Flags...))
+	n.c.Eventually("the proxy waits", func() bool { return n.Proxy.Exited() || strings.Contains(n.Log(), "waiting for the driver") })
+	return !n.Proxy.Exited()
+}
+
 // Restart is kill -9, and a new proxy.
 func (n *Node) Restart() {
 	n.c.t.Helper()

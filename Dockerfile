@@ -8,7 +8,7 @@ RUN go mod download
 COPY . .
 ARG TARGETARCH
 ARG VERSION=devel
-RUN CGO_ENABLED=0 GOARCH=$TARGETARCH go build -o /csi-fence \
+RUN CGO_ENABLED=0 GOARCH=$TARGETARCH go build -tags grpcnotrace -o /csi-fence \
     -ldflags "-s -w -X github.com/csi-fence/csi-fence/cmd/internal/cli.version=$VERSION" ./cmd/csi-fence
 
 FROM scratch

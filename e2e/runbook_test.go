@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -33,6 +34,8 @@ func runbook(t testing.TB, heading string) []string {
 	return steps
 }
 
+func isRestart(step string) bool { return strings.HasPrefix(step, "Upgrade:") }
+
 // upgrade types the steps' commands. Where the guide says to upgrade, it restarts what RKE2 would.
 func (s *site) upgrade(t testing.TB, node *cluster.Node, server bool, steps []string) {
 	t.Helper()
@@ -42,7 +45,7 @@ func (s *site) upgrade(t testing.TB, node *cluster.Node, server bool, steps []st
 		if commands := stepCommands.FindStringSubmatch(step); commands != nil {
 			s.shell(t, "", "NODE="+node.Name+"\n"+commands[1])
 			continue
-		} else if !strings.HasPrefix(step, "Upgrade:") {
+		} else if !isRestart(step) {
 			t.Fatalf("this step has no commands: %s", step)
 		}
 		node.StopKubelet(t)
@@ -70,12 +73,13 @@ func TestUpgradeRunbooks(t *testing.T) {
 
 	v.awaitPromise(t)
 	steps := runbook(t, "Several nodes")
-	forEachNode, last := steps[:len(steps)-1], steps[len(steps)-1:]
+	restart, last := slices.IndexFunc(steps, isRestart), len(steps)-1
 	for _, node := range s.Nodes {
-		s.upgrade(t, node, node == n1, forEachNode)
-		servers = append(servers, load.awaitRows(t, 5, servers...))
+		s.upgrade(t, node, node == n1, steps[:restart])
+		servers = append(servers, load.awaitRows(t, 5, servers...)) // the drain has moved it
+		s.upgrade(t, node, node == n1, steps[restart:last])
 	}
-	s.upgrade(t, n2, false, last)
+	s.upgrade(t, n2, false, steps[last:])
 	v.awaitPromise(t)
 
 	load.judge(t, servers...)

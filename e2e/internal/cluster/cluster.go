@@ -61,7 +61,7 @@ type Cluster struct {
 	t         testing.TB
 	id        int32
 	dir, logs string
-	api       *daemon
+	server    []*daemon
 	mu        sync.Mutex
 	daemons   []*daemon
 }

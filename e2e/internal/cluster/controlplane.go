@@ -75,18 +75,12 @@ func (c *Cluster) startControlPlane() {
 
 	c.StartEtcd(t, "etcd", 2379)
 	c.StartAPI(t)
-	common := []string{"--kubeconfig=" + c.Kubeconfig, "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"}
-	c.startDaemon(t, "scheduler", "kube-scheduler", common...)
-	c.startDaemon(t, "controllers", "kube-controller-manager", append(common,
-		"--service-account-private-key-file="+c.path("api.key"), "--root-ca-file="+c.path("api.crt"),
-		"--flex-volume-plugin-dir="+c.path("flex"), "--pvclaimbinder-sync-period=2s",
-		"--node-monitor-period=1s", "--node-monitor-grace-period=12s", "--node-eviction-rate=10")...)
 }
 
-// StartAPI starts the API server, and returns when it is ready.
+// StartAPI starts the API server and, once that is ready, the scheduler and the controller manager.
 func (c *Cluster) StartAPI(t testing.TB) {
 	t.Helper()
-	c.api = c.startDaemon(t, "apiserver", "kube-apiserver", "--etcd-servers=http://"+c.Address()+":2379",
+	api := c.startDaemon(t, "apiserver", "kube-apiserver", "--etcd-servers=http://"+c.Address()+":2379",
 		"--bind-address="+c.Address(), "--advertise-address="+c.Address(), "--secure-port=443",
 		"--service-cluster-ip-range="+c.address(0, 0)+"/25", "--cert-dir="+c.path("certs"),
 		"--tls-cert-file="+c.path("api.crt"), "--tls-private-key-file="+c.path("api.key"),
@@ -99,10 +93,21 @@ func (c *Cluster) StartAPI(t testing.TB) {
 		defer cancel()
 		return c.Discovery().RESTClient().Get().AbsPath("/readyz").Do(ctx).Error()
 	})
+	common := []string{"--kubeconfig=" + c.Kubeconfig, "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"}
+	scheduler := c.startDaemon(t, "scheduler", "kube-scheduler", common...)
+	controllers := c.startDaemon(t, "controllers", "kube-controller-manager", append(common,
+		"--service-account-private-key-file="+c.path("api.key"), "--root-ca-file="+c.path("api.crt"),
+		"--flex-volume-plugin-dir="+c.path("flex"), "--pvclaimbinder-sync-period=2s",
+		"--node-monitor-period=1s", "--node-monitor-grace-period=12s", "--node-eviction-rate=10")...)
+	c.server = []*daemon{api, scheduler, controllers}
 }
 
-// StopAPI kills the API server.
-func (c *Cluster) StopAPI() { c.api.kill() }
+// StopAPI kills the API server. The scheduler and the controller manager end too, as they do when they lose their leases.
+func (c *Cluster) StopAPI() {
+	for _, d := range c.server {
+		d.kill()
+	}
+}
 
 func (c *Cluster) writeCredentials() error {
 	certificate, key, err := cert.GenerateSelfSignedCertKey("kubernetes", []net.IP{net.ParseIP(c.Address())}, nil)

@@ -4,6 +4,8 @@ SHELL := bash
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 LDFLAGS := -s -w -X github.com/csi-fence/csi-fence/cmd/internal/cli.version=$(VERSION)
+# gRPC's tracing imports html/template, which keeps the linker from dropping unused methods: 26 MB of a sidecar's memory.
+GO_BUILD := go build -tags grpcnotrace -ldflags '$(LDFLAGS)'
 TOOLS := $(CURDIR)/.tools
 
 export CGO_ENABLED := 0
@@ -15,7 +17,7 @@ help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 build: ## Build the static binary bin/csi-fence
-	go build -ldflags '$(LDFLAGS)' -o bin/csi-fence ./cmd/csi-fence
+	$(GO_BUILD) -o bin/csi-fence ./cmd/csi-fence
 
 test: ## Run every test that needs no root, with the race detector
 	@.ci/install etcd kube-apiserver kubectl helm promtool

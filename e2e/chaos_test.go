@@ -146,7 +146,7 @@ func (s *site) mariadbSubject(t *testing.T) *subject {
 // The control is a plain log, because a database would not outlive its first two writers, and the run would have no more to show.
 func (s *site) controlSubject(t *testing.T) *subject {
 	v := s.newSubject(t, "control", "Unfenced, a log on a shared directory", unfenced, directory)
-	s.deployOne(t, v.writerPod(v.name, stubborn, grace(2)))
+	s.deployOne(t, v.writerPod(v.name, stubborn, grace(8)))
 	v.awaitWork = func() { v.awaitWriter(t) }
 	v.countRows = func() (int, int) {
 		acknowledged := v.acknowledged(t)

@@ -36,15 +36,20 @@ func (rawCodec) Unmarshal(data mem.BufferSlice, message any) error {
 
 var rawCall = []grpc.CallOption{grpc.ForceCodecV2(rawCodec{}), grpc.MaxCallRecvMsgSize(math.MaxInt32)}
 
-// outgoing waits briefly for the driver, and returns a context with the caller's metadata and deadline.
-func (p proxy) outgoing(ctx context.Context) context.Context {
-	if state := p.driver.GetState(); state != connectivity.Ready {
+// AwaitDriver returns once the driver is connected, or after a few seconds.
+func AwaitDriver(ctx context.Context, driver *grpc.ClientConn) {
+	if state := driver.GetState(); state != connectivity.Ready {
 		patience, cancel := context.WithTimeout(ctx, driverPatience)
 		defer cancel()
-		for p.driver.Connect(); state != connectivity.Ready && p.driver.WaitForStateChange(patience, state); p.driver.Connect() {
-			state = p.driver.GetState()
+		for driver.Connect(); state != connectivity.Ready && driver.WaitForStateChange(patience, state); driver.Connect() {
+			state = driver.GetState()
 		}
 	}
+}
+
+// outgoing waits briefly for the driver, and returns a context with the caller's metadata and deadline.
+func (p proxy) outgoing(ctx context.Context) context.Context {
+	AwaitDriver(ctx, p.driver)
 	incoming, _ := metadata.FromIncomingContext(ctx)
 	return metadata.NewOutgoingContext(ctx, incoming)
 }

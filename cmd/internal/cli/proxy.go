@@ -100,13 +100,17 @@ func (o *proxyOptions) run(ctx context.Context, log *slog.Logger) error {
 		return err
 	}
 	defer stopHTTP() //nolint:errcheck // The process is ending.
-	listener, err := proxy.Listen(ownSocket)
-	if err != nil {
-		return err
-	}
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return fence.Run(ctx) })
-	group.Go(func() error { return proxy.Serve(ctx, listener, config.Driver, fence) })
+	group.Go(func() error {
+		// A registrar waits 30 s for the socket to appear, and only 1 s for the driver's answer through it.
+		proxy.AwaitDriver(ctx, config.Driver)
+		listener, err := proxy.Listen(ownSocket)
+		if err != nil {
+			return err
+		}
+		return proxy.Serve(ctx, listener, config.Driver, fence)
+	})
 	return group.Wait()
 }

@@ -4,10 +4,9 @@ ARCHES ?= amd64 arm64
 
 .PHONY: image release binaries
 
-# grpcnotrace keeps html/template out, so the linker can drop unused methods: the sidecar is a third smaller.
 binaries:
 	for arch in $(ARCHES); do \
-	  GOOS=linux GOARCH=$$arch go build -tags grpcnotrace -ldflags '$(LDFLAGS)' -o dist/linux-$$arch/csi-fence ./cmd/csi-fence; \
+	  GOOS=linux GOARCH=$$arch $(GO_BUILD) -o dist/linux-$$arch/csi-fence ./cmd/csi-fence; \
 	done
 
 image: binaries ## Build dist/csi-fence-image-ARCH.tar, named IMAGE, for each of ARCHES

@@ -129,7 +129,7 @@ func auditSameDisk(f *findings, disk string, pvs []*corev1.PersistentVolume) {
 func (c *audited) auditNotCSI(f *findings, nodes []string) {
 	what := "PV " + c.pv.Name
 	if c.Name != "" {
-		what = "claim " + c.Ref.String() + " (" + what + ")"
+		what = "claim " + c.String() + " (" + what + ")"
 	}
 	directory := directoryOf(c.pv)
 	isBlock := c.pv.Spec.VolumeMode != nil && *c.pv.Spec.VolumeMode == corev1.PersistentVolumeBlock

@@ -30,7 +30,7 @@ func (s *situation) whyNotGone(f *findings) {
 			then("Its Events may say why:", s.kubectl("events", "--for", "pod/"+s.pod.Name)...)
 		for _, u := range s.uses() {
 			if s.isHolder(u.Claim) {
-				stuck.then("To have the proxy kill it and free volume "+u.Claim.Ref.String()+":", releaseCommand(u.Claim)...)
+				stuck.then("To have the proxy kill it and free volume "+u.Claim.String()+":", releaseCommand(u.Claim)...)
 			}
 		}
 	}
@@ -42,7 +42,7 @@ func (s *situation) explainFinalizer(f *findings, finalizer string) {
 	for _, u := range s.uses() {
 		if u.pvc != nil && !u.ReadOnly {
 			state, volumeSafe := s.safetyOf(u.Claim)
-			states, safe = append(states, " Volume "+u.Claim.Ref.String()+" "+state+"."), safe && volumeSafe
+			states, safe = append(states, " Volume "+u.Claim.String()+" "+state+"."), safe && volumeSafe
 		}
 	}
 	advice := "Whatever added the finalizer should remove it. If that is gone or stuck, remove it yourself:"

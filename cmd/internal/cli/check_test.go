@@ -13,7 +13,7 @@ func checkNamesWhatIsUnderWay(s *stage) {
 	s.beat("n1")
 	s.beat("n2")
 	s.hold("db/data", "db/pg-0", "n1")
-	s.wait("db/data", "db/pg-1", "n2")
+	s.waitOnN2("db/data", "db/pg-1")
 	// What an earlier journal of a live node left behind is no silent node.
 	earlier := lease.Node{NodeKey: lease.NodeKey{Driver: stageDriver, Node: "n1", Journal: "wiped"}, Interval: time.Hour, RenewedAt: ago(time.Hour)}
 	change(s, earlier.Name(), func(n *lease.Node) { *n = earlier })

@@ -19,7 +19,7 @@ func explainSaysWhyAPodDoesNotStart(s *stage) {
 	s.createPod("db/mysql-0", "n1", "standby")
 	s.createPod("db/mysql-1", "n2", "standby")
 	s.hold("db/standby", "db/mysql-0", "n1")
-	s.wait("db/standby", "db/mysql-1", "n2")
+	s.waitOnN2("db/standby", "db/mysql-1")
 	s.hold("db/rollout", "db/pg-old-x", "n1")
 	s.createPod("db/mongo-0", "n3", "stranded")
 	s.createPod("db/mongo-1", "n1", "stranded")

@@ -243,8 +243,8 @@ func (s *stage) hold(claim, pod, node string, edits ...func(*lease.Volume)) leas
 	})
 }
 
-func (s *stage) wait(claim, pod, node string) {
-	s.note(node, lease.Note{Kind: lease.NoteWaiting, Volume: subjectOf(claim).Name(), Pod: s.pod(pod), Since: ago(95 * time.Second)})
+func (s *stage) waitOnN2(claim, pod string) {
+	s.note("n2", lease.Note{Kind: lease.NoteWaiting, Volume: subjectOf(claim).Name(), Pod: s.pod(pod), Since: ago(95 * time.Second)})
 }
 
 func (s *stage) volume(claim string) lease.Volume {

@@ -112,12 +112,13 @@ func noteText(c admin.Claim, note admin.Note) string {
 		return fmt.Sprintf("%s waiting for %s", who, age(note.Since))
 	case lease.NoteTwoWriters:
 		return fmt.Sprintf("%s writing without the token for %s", who, age(note.Since))
+	default:
+		text := fmt.Sprintf("%s since %s ago on %s", note.Kind, age(note.Since), note.Node)
+		if note.Detail != "" {
+			text += " (" + note.Detail + ")"
+		}
+		return text
 	}
-	text := fmt.Sprintf("%s since %s ago on %s", note.Kind, age(note.Since), note.Node)
-	if note.Detail != "" {
-		text += " (" + note.Detail + ")"
-	}
-	return text
 }
 
 func nodeTable() *table[admin.Proxy] {

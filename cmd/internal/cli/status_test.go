@@ -24,7 +24,7 @@ func statusGivesEachClaimAVerdict(s *stage) {
 
 	s.claim("db/data-pg", annotatePV(fencing.FailoverAnnotation, "auto"))
 	s.hold("db/data-pg", "db/pg-0", "n1", auto)
-	s.wait("db/data-pg", "db/pg-1", "n2")
+	s.waitOnN2("db/data-pg", "db/pg-1")
 	s.claim("db/no-watchdog", annotatePV(fencing.FailoverAnnotation, "auto"))
 	s.hold("db/no-watchdog", "db/mysql-0", "n2", auto)
 	s.claim("db/edited", annotatePV(fencing.ScopeAnnotation, "off"))

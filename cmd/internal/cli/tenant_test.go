@@ -16,7 +16,7 @@ func aTenantIsServedByTheMirror(s *stage) {
 	s.apply("tenants")
 	holdOnN1(s, "data")
 	s.createPod("db/data-1", "n2", "data")
-	s.wait("db/data", "db/data-1", "n2")
+	s.waitOnN2("db/data", "db/data-1")
 	s.claim("db/on-host", onHostPath)
 	s.awaitRights("status -n db --as dba")
 	s.expect("status -n db --as dba", 0, "unknown", "no controller has put its status on the claim")

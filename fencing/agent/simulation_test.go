@@ -22,6 +22,7 @@ var (
 	simFirst     = flag.Uint64("sim.first", 1, "the seed of the first schedule")
 	simSeed      = flag.Uint64("sim.seed", 0, "run this one schedule, and print its whole trace with logs and journals")
 	simFailures  = flag.Int64("sim.failures", 1, "stop after this many schedules have failed")
+	simOnly      = flag.String("sim.only", "", "count only the violations that start with this")
 )
 
 const (
@@ -70,7 +71,7 @@ func explore(t *testing.T, script sim.Script, schedules uint64) map[sim.Situatio
 				if *simSeed == 0 {
 					trace = trace[max(0, len(trace)-shortTrace):]
 				}
-				if outcome.Violation != "" {
+				if outcome.Violation != "" && strings.HasPrefix(outcome.Violation, *simOnly) {
 					failures.Add(1)
 					t.Errorf("seed %d: %s\n%sFor all of it: go test ./fencing/agent -v -run '^%s$' -sim.seed %[1]d", seed, outcome.Violation, traceText(trace), t.Name())
 				} else if *simSeed != 0 {

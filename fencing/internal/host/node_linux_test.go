@@ -93,12 +93,14 @@ func run(t *testing.T, name string, args ...string) string {
 	return strings.TrimSpace(string(out))
 }
 
+const ext4Bytes = 16 << 20
+
 // disk is a loop device, whose image shows what has reached the storage.
 type disk struct{ image, device string }
 
 func newDisk(t *testing.T, fsType string) disk {
 	image := filepath.Join(t.TempDir(), "image")
-	size := map[string]int64{"": 4 << 20, "ext4": 16 << 20, "xfs": 300 << 20}[fsType]
+	size := map[string]int64{"": 4 << 20, "ext4": ext4Bytes, "xfs": 300 << 20}[fsType]
 	must(t, errors.Join(os.WriteFile(image, nil, 0o600), os.Truncate(image, size)))
 	if fsType != "" {
 		run(t, "mkfs."+fsType, "-q", image)
@@ -110,6 +112,7 @@ func newDisk(t *testing.T, fsType string) disk {
 
 // traces are the marks that writes leave on a disk.
 type traces struct {
+	// checksum covers only the start of an XFS, whose smallest size takes minutes to read under emulation.
 	checksum uint32
 	// sectors shows even a write of the same bytes again, which would undo what the next holder wrote there.
 	sectors string
@@ -120,7 +123,7 @@ func (d disk) traces(t *testing.T) traces {
 	must(t, err)
 	defer file.Close()
 	sum := crc32.NewIEEE()
-	_, err = io.Copy(sum, file)
+	_, err = io.Copy(sum, io.LimitReader(file, ext4Bytes))
 	must(t, err)
 	const sectorsWritten = 6
 	return traces{sum.Sum32(), strings.Fields(readFile(t, "/sys/block/"+filepath.Base(d.device)+"/stat"))[sectorsWritten]}

@@ -160,7 +160,7 @@ func TestUnflushedRowsOfAVolumeLostUnsealedNeverReachIt(t *testing.T) {
 		if writeBack(v); fsType == "xfs" && v.traces(t) != killed {
 			t.Error("the shutdown or the unmount wrote to the volume")
 		}
-		if strings.Contains(readFile(t, v.image), written) {
+		if fsType == "ext4" && strings.Contains(readFile(t, v.image), written) {
 			t.Error("the dead writer's row reached the volume")
 		}
 	})

@@ -34,19 +34,20 @@ var (
 	forcedDeletion = fault{"forced pod deletion", onAPod((*world).removePod)}
 	containerCrash = fault{"container crash", crashContainer}
 	maintenance    = fault{"maintenance", openWindow}
+	flap           = fault{"partition that comes back", flapLink}
 	sealOrder      = fault{"operator's release", orderSeal}
 
 	isolation   = together(partition, storageHang)
 	silentCrash = together(partition, crash)
 	silentHang  = together(partition, hang)
-	abandonment = together(kubeletDeath, deletion)
+	abandonment = together(fault{"long kubelet death", func(n *node, d *dice) func() { return extended(n, killKubelet(n, d)) }}, deletion)
 
 	// sudden faults are those that an ambush has. Each list repeats what should come more often.
-	sudden    = []fault{partition, partition, crash, crash, powerLoss, isolation, silentCrash, silentHang, kubeletDeath, fullDisk}
+	sudden    = []fault{partition, partition, crash, crash, powerLoss, isolation, isolation, silentCrash, silentHang, silentHang, kubeletDeath, fullDisk}
 	allFaults = []fault{
 		partition, partition, partition, storeOutage, flakyNode, flakyNode, flakyLeader, flakyLeader, leaderChange, powerLoss, declaredDead, slander,
 		crash, hang, rollout, kubeletDeath, storageHang, erraticDriver, erraticDriver, fullDisk, clockStep, deletion, deletion, deletion,
-		forcedDeletion, containerCrash, maintenance, sealOrder, isolation, silentCrash, silentHang, abandonment,
+		forcedDeletion, containerCrash, maintenance, sealOrder, isolation, silentCrash, silentHang, abandonment, flap, flap,
 	}
 )
 
@@ -100,6 +101,7 @@ const (
 	heartbeatLands
 	promiseChanges
 	recordLands
+	resumeLands
 	driverCalled
 	driverAnswers
 	sealing
@@ -122,7 +124,8 @@ func (n *node) step(at step) bool {
 		}
 		if a.skip--; a.skip < 0 {
 			w.ambushes = slices.Delete(w.ambushes, i, i+1)
-			w.inflict(a.fault, n, w.aWhile(w.dice("ambush")))
+			d := w.dice("ambush")
+			w.inflict(a.fault, n, pick(d, w.aWhile(d), w.terms.RunsOutAfter()+d.upTo(5*time.Second)))
 			return true
 		}
 	}
@@ -132,6 +135,17 @@ func (n *node) step(at step) bool {
 func cutOff(n *node, _ *dice) func() {
 	n.outOfTouch = true
 	return both(n.cut.begin(), n.silence())
+}
+
+// flapLink heals once the node has sealed, and cuts it off again as it recovers.
+func flapLink(n *node, d *dice) func() {
+	w, heal := n.w, cutOff(n, d)
+	w.lasting(w.terms.SelfFenceAfter+d.upTo(w.terms.RunsOutAfter()-w.terms.SelfFenceAfter), func() {
+		w.tracef("END on %s: partition", n.name)
+		heal()
+		w.ambushes = append(w.ambushes, &ambush{fault: pick(d, partition, partition, isolation), at: pick(d, heartbeatLands, resumeLands, resumeLands)})
+	})
+	return nil
 }
 
 func cutAll(n *node, _ *dice) func() {
@@ -172,7 +186,7 @@ func declare(n *node) (retract func()) {
 	}
 }
 
-// extended lasts long enough for the controller to believe a declaration.
+// extended lasts long enough for the controller to act on it.
 func extended(n *node, end func()) func() { return func() { n.w.lasting(silentAfter, end) } }
 
 func declareRightly(n *node, d *dice) func() {
@@ -200,7 +214,8 @@ func hangProxy(n *node, d *dice) func() {
 	if p := n.proxy; p != nil && p.life.Err() == nil {
 		n.outOfTouch, n.unableToSeal = true, true
 		p.kill()
-		n.w.lasting(d.upTo(2*n.w.terms.WatchdogTimeout), n.thisBoot(func() { p.die(n.w.aWhile(d)) }))
+		timeout := n.w.terms.WatchdogTimeout
+		n.w.lasting(pick(d, d.towards(timeout), d.towards(timeout), 2*timeout), n.thisBoot(func() { p.die(n.w.aWhile(d)) }))
 	}
 	return nil
 }

@@ -76,7 +76,9 @@ func (w *world) landed(by *client, last, next lease.Record) (lastWord bool) {
 	step := heartbeatLands
 	switch next.Name.Kind() {
 	case lease.KindVolume:
-		step = recordLands
+		if step = recordLands; by.node != nil && len(by.node.frozenBy[next.Name]) > 0 {
+			step = resumeLands
+		}
 		w.judgeRecord(by.link.name, decode[lease.Volume](w, next))
 	case lease.KindNode:
 		if w.notePromise(by, last, next) {

@@ -45,13 +45,13 @@ func (l *link) request(ctx context.Context, what string, land func() (lastWord b
 			case 3:
 				there = d.upTo(lateRequest)
 			case 4, 5:
-				back = d.upTo(slowReply)
+				back = d.towards(slowReply)
 			}
 		}
 		l.carry(d, there, func() {
 			switch lastWord, err := land(); {
 			case lastWord:
-				l.w.after(d.upTo(patience(ctx)), func() { reply(err) })
+				l.w.after(d.towards(patience(ctx)), func() { reply(err) })
 			case back > 0 || l.cut.on():
 				l.carry(d, back, func() { reply(err) })
 			default:

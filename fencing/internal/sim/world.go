@@ -127,6 +127,11 @@ func (d *dice) upTo(limit time.Duration) time.Duration {
 	return 1 + time.Duration(d.Uint64()%uint64(limit))
 }
 
+// towards is upTo, and half of the time close to the limit, where margins are thinnest.
+func (d *dice) towards(limit time.Duration) time.Duration {
+	return pick(d, d.upTo(limit), limit-d.upTo(limit/8))
+}
+
 func pick[T any](d *dice, choices ...T) T { return choices[d.below(len(choices))] }
 
 // outage is a part that can be away, for several reasons at once, and what waits for it.

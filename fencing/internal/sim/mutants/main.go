@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"flag"
@@ -17,7 +18,7 @@ import (
 
 var (
 	schedules = flag.String("schedules", "30000", "how many schedules a weakening may survive")
-	violation = regexp.MustCompile(`seed \d+: (two writers|the token).*`)
+	violation = regexp.MustCompile(`seed \d+: .*`)
 )
 
 func main() {
@@ -47,7 +48,7 @@ func (m mutant) try() (verdict string, err error) {
 		return "", err
 	}
 	output, err := exec.Command("go", "test", "-overlay", overlay, "-vet=off", "-count=1", "-timeout=1h", "./fencing/agent",
-		"-run", "^TestSimulatedFaultsBreakNoGuarantee$", "-sim.schedules", *schedules).CombinedOutput()
+		"-run", "^TestSimulatedFaultsBreakNoGuarantee$", "-sim.schedules", *schedules, "-sim.only", cmp.Or(m.violation, "two writers")).CombinedOutput()
 	switch found := violation.Find(output); {
 	case err == nil && m.harmless != "":
 		return "harmless: " + m.harmless, nil

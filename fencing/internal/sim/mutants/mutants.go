@@ -4,6 +4,8 @@ package main
 type mutant struct {
 	name  string
 	edits []edit
+	// violation is how the failure must start, if not with two writers.
+	violation string
 	// harmless, if set, is why the shipped design does not rest on the rule. The simulation must then find nothing.
 	harmless string
 }
@@ -46,5 +48,5 @@ var mutants = []mutant{
 	{name: "close-does-not-count", edits: []edit{{"lease/node.go", "2*p.WatchdogTimeout", "p.WatchdogTimeout"}}},
 	{name: "unmount-without-shutdown", edits: []edit{{"fencing/agent/seal.go", "err := a.machine.ShutDown(target)", "var err error"}}},
 	{name: "release-while-pod-runs", edits: []edit{{"fencing/internal/rules/mounts.go", "seen.inUse() && gates(e.Policy, m)", "false"}}},
-	{name: "token-from-clock", edits: []edit{{"lease/volume.go", "max(t+1, Token(now.UnixMilli()))", "Token(now.UnixMilli())"}}},
+	{name: "token-from-clock", violation: "the token", edits: []edit{{"lease/volume.go", "max(t+1, Token(now.UnixMilli()))", "Token(now.UnixMilli())"}}},
 }

@@ -1,0 +1,21 @@
+SIMULATE := go test -count 1 -timeout 12h ./fencing/agent -run '^TestSimulatedFaultsBreakNoGuarantee$$'
+SCHEDULES ?= 1000000
+FIRST_SEED ?= 1
+
+.PHONY: test-sim soak-sim test-mutants test-vm
+
+# The race detector makes a schedule ten times slower, so it sees only the few hundred that go test runs by default.
+test: test-sim
+
+test-sim: ## Simulate 10,000 schedules of faults (part of make test)
+	$(SIMULATE) -sim.schedules 10000
+
+soak-sim: ## Simulate a million schedules (SCHEDULES=N, FIRST_SEED=N)
+	$(SIMULATE) -v -sim.schedules $(SCHEDULES) -sim.first $(FIRST_SEED)
+
+test-mutants: ## Weaken each safety rule in turn, and show that the simulation notices (MUTANTS=names picks some)
+	go run ./fencing/internal/sim/mutants $(MUTANTS)
+
+test-vm: ## Run the seal and watchdog tests on Debian's kernel in QEMU, with cgroup v2 alone
+	@.ci/install busybox mkfs.ext4 mkfs.xfs qemu-system-x86_64 kmod cpio
+	e2e/vm/run

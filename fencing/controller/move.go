@@ -49,7 +49,7 @@ func MoveWorkloads(ctx context.Context, client kubernetes.Interface, store lease
 		return nil
 	}
 	move := rules.PlanMove(node, lost, r, view)
-	if err := control.Move(ctx, store, api{client: client, announce: announce}, move, lost, view); err != nil || len(move.Stranded) == 0 {
+	if err := control.Move(ctx, store, api{client: client, announce: announce}, move, lost); err != nil || len(move.Stranded) == 0 {
 		return err
 	}
 	var names []string

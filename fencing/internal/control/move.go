@@ -39,16 +39,20 @@ func (c *Controller) moveWorkloads(ctx context.Context, r rules.Records, view ru
 			return v.Token == yielded.Token
 		})
 	})
+	untainted := func(node string) bool {
+		return len(lost[node]) == 0 || rules.TaintKeepsProxyAway(node, r, view, c.heartbeats.quiet)
+	}
 	for _, node := range slices.Sorted(maps.Keys(view.Nodes)) {
 		yielding := slices.ContainsFunc(c.memory.yields, func(y yield) bool { return y.node == node })
-		if view.Nodes[node].Tainted && len(lost[node]) == 0 && !yielding {
+		if view.Nodes[node].Tainted && untainted(node) && !yielding {
 			c.attempt(ctx, "lift the taint of "+node, func(ctx context.Context) error { return c.Kubernetes.SetTaint(ctx, node, false) })
 		}
 	}
 	for _, node := range slices.Sorted(maps.Keys(lost)) {
 		move := rules.PlanMove(node, lost[node], r, view)
+		move.Taint = move.Taint && !untainted(node)
 		c.attempt(ctx, "move the workloads of "+node, func(ctx context.Context) error {
-			return Move(ctx, c.Store, c.Kubernetes, move, lost[node], view)
+			return Move(ctx, c.Store, c.Kubernetes, move, lost[node])
 		})
 		for _, pod := range move.Stranded {
 			c.announceSeldom(pod.UID, cluster.Event{Reason: cluster.EventCannotMove, Pods: []lease.Pod{pod.Pod}, Message: fmt.Sprintf(
@@ -58,8 +62,8 @@ func (c *Controller) moveWorkloads(ctx context.Context, r rules.Records, view ru
 }
 
 // Move carries out a plan for the volumes that a node has lost: taint, pods, attachments.
-func Move(ctx context.Context, store lease.Store, kube Kubernetes, move rules.Move, lost []lease.Volume, view rules.View) error {
-	if node, exists := view.Nodes[move.Node]; exists && !node.Tainted {
+func Move(ctx context.Context, store lease.Store, kube Kubernetes, move rules.Move, lost []lease.Volume) error {
+	if move.Taint {
 		if err := kube.SetTaint(ctx, move.Node, true); err != nil {
 			return err
 		}

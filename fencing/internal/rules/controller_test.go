@@ -138,16 +138,16 @@ func TestPlanMove(t *testing.T) {
 		return PlanMove("n1", LostByNode(r, never)["n1"], r, view)
 	}
 
-	want := Move{Node: "n1", Remove: pods[:1], Detach: []Detachment{{Volume: lost.VolumeKey, Attachments: []Attachment{{Name: "old", Node: "n1", PV: "lost"}}}}}
+	want := Move{Node: "n1", Taint: true, Remove: pods[:1], Detach: []Detachment{{Volume: lost.VolumeKey, Attachments: []Attachment{{Name: "old", Node: "n1", PV: "lost"}}}}}
 	if got := plan(proxy, pods...); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)
 	}
 	two := podOn("n1", "two", "lost", "kept")
-	if got := plan(proxy, two); !reflect.DeepEqual(got, Move{Node: "n1", Stranded: []Pod{two}}) {
+	if got := plan(proxy, two); !reflect.DeepEqual(got, Move{Node: "n1", Taint: true, Stranded: []Pod{two}}) {
 		t.Errorf("a pod that still writes another volume: got %+v", got)
 	}
 	proxy.Notes = []lease.Note{{Kind: lease.NoteSealed, Volume: lost.Name()}}
-	if got := plan(proxy, two); !reflect.DeepEqual(got, Move{Node: "n1", Delete: []Pod{two}}) {
+	if got := plan(proxy, two); !reflect.DeepEqual(got, Move{Node: "n1", Taint: true, Delete: []Pod{two}}) {
 		t.Errorf("once its node is back: got %+v", got)
 	}
 }
@@ -225,5 +225,15 @@ func TestAMachineIsNotTaintedForWhatItsNamesakeLost(t *testing.T) {
 	}
 	if len(LostByNode(r, onlyOldIsSilent)) != 0 || len(LostByNode(r, always)) != 1 {
 		t.Fatal("the wrong machine was blamed")
+	}
+}
+
+func TestTheTaintGivesWayToAProxyThatHasToComeBack(t *testing.T) {
+	r, view := world(nil, []lease.Node{with(proxyOn("n1"), func(n *lease.Node) { n.Lost = []lease.Name{"volume-x"} })})
+	if !TaintKeepsProxyAway("n1", r, view, always) || TaintKeepsProxyAway("n1", r, view, never) {
+		t.Error("misjudged a node that is up")
+	}
+	if view.Nodes["n1"] = (Node{KubeletSilent: true}); TaintKeepsProxyAway("n1", r, view, always) {
+		t.Error("untainted a node that is down")
 	}
 }

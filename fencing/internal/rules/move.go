@@ -11,6 +11,8 @@ import (
 // Each step is safe to repeat, and none of them is evidence: the gate decides who writes.
 type Move struct {
 	Node string
+	// Taint is set if the node has yet to be tainted.
+	Taint bool
 	// Remove are marked Failed and force-deleted. Their only writable volumes are no longer this node's.
 	Remove []Pod
 	// Delete have another volume, and a kubelet that can stop them properly.
@@ -42,11 +44,23 @@ func LostByNode(r Records, quiet func(lease.Node) time.Duration) map[string][]le
 	return lost
 }
 
+// proxyAwayAfter is well over the time that Kubernetes takes to notice a silent kubelet.
+const proxyAwayAfter = 2 * time.Minute
+
+// TaintKeepsProxyAway reports whether a node is up while a proxy that has to clean it stays away.
+// A DaemonSet that the webhook wraps may not tolerate the taint, and would never make that pod again.
+func TaintKeepsProxyAway(node string, r Records, view View, quiet func(lease.Node) time.Duration) bool {
+	n, exists := view.Nodes[node]
+	return exists && !n.KubeletSilent && slices.ContainsFunc(r.Nodes, func(proxy lease.Node) bool {
+		return proxy.Node == node && len(proxy.Lost) > 0 && quiet(proxy) >= proxyAwayAfter
+	})
+}
+
 // PlanMove decides what to do about the pods and attachments of volumes that a node has lost.
 func PlanMove(node string, lost []lease.Volume, r Records, view View) Move {
-	move := Move{Node: node}
+	n, exists := view.Nodes[node]
+	move := Move{Node: node, Taint: exists && !n.Tainted}
 	kubeletAlive := func(v lease.Volume) bool {
-		n, exists := view.Nodes[node]
 		return exists && !n.KubeletSilent && slices.ContainsFunc(r.Nodes, func(proxy lease.Node) bool {
 			return proxy.Node == node && ReportsSeal(proxy, v.Name())
 		})

@@ -39,8 +39,8 @@ func TestAutoFailoverWithHealthyProxies(t *testing.T) {
 	s.kubectl(t, "label", "node", s.Nodes[3].Name, "controller=here")
 	s.kubectl(t, "scale", "-n", fenceNamespace, "deployment/"+controllerName, "--replicas=2")
 	s.awaitController(t)
-	// Long enough that Kubernetes acts on the taint while the old writer still runs.
-	promise := lease.Promise{SelfFenceAfter: 20 * time.Second, WatchdogTimeout: 3 * time.Second}
+	// Long enough that Kubernetes acts on the taint while the old writer still runs, and that a busy machine seals in time.
+	promise := lease.Promise{SelfFenceAfter: 15 * time.Second, WatchdogTimeout: 7 * time.Second}
 
 	s.failOver(t, promise,
 		loss{name: "a partition of the leading controller's node", strike: partition, resets: new(false), formats: []format{xfs, raw, directory}},

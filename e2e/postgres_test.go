@@ -9,6 +9,7 @@ import (
 	_ "embed"
 	"fmt"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -79,7 +80,8 @@ func (v *volume) startLoad(t testing.TB) *load {
 
 func psql(ctx context.Context, address string, args ...string) *exec.Cmd {
 	connection := "host=" + address + " user=db dbname=postgres connect_timeout=2 sslmode=disable"
-	return exec.CommandContext(ctx, "psql", append([]string{"--no-psqlrc", "--no-align", "--tuples-only", "--set=ON_ERROR_STOP=1", connection}, args...)...)
+	programs, _ := filepath.Glob("/usr/lib/postgresql/*/bin/psql") // the one on PATH starts Perl first
+	return exec.CommandContext(ctx, append(programs, "psql")[0], append([]string{"--no-psqlrc", "--no-align", "--tuples-only", "--set=ON_ERROR_STOP=1", connection}, args...)...)
 }
 
 // insert holds one session until it breaks.

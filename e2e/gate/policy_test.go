@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -139,4 +140,25 @@ func TestTheModeOverrideActsOnOpenCallsAndOutlivesARestart(t *testing.T) {
 		n2.Await("enforces", func(r lease.Node) bool { return r.Mode == lease.ModeEnforce })
 		fourth.Refused(rigtest.Publish, codes.Aborted, "held by")
 	})
+}
+
+func TestASwitchToObserveAdmitsNoOpenCallWhosePodHasGone(t *testing.T) {
+	c := on(t, rigtest.Kube)
+	n1, n2, v := c.Node("n1"), c.Node("n2"), c.Add(rigtest.Volume{Claim: "data", Overlaps: true})
+	n1.Pod("holder", v).Start()
+	gone := n2.Pod("gone", v)
+	gone.Delete()
+	n2.Settle()
+	outcome := gone.Begin(rigtest.Mount) // kubelet's last retry
+	n2.Settle()
+
+	_, err := lease.Update(t.Context(), c.Store, lease.ClusterName, func(r *lease.Cluster) error {
+		r.Mode = lease.ModeObserve
+		return nil
+	})
+	rigtest.Must(t, err)
+	if err := outcome(); status.Code(err) != codes.Aborted {
+		t.Errorf("got %v, want Aborted", err)
+	}
+	mustNotReachDriver(t, n2, v, rig.Stage)
 }

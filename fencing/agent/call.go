@@ -24,6 +24,8 @@ type call struct {
 	described bool
 	// record is the volume's record as this call last saw it.
 	record lease.Volume
+	// waited is whether the call was held open for a holder on another node.
+	waited bool
 }
 
 // gated checks a request, locks its path and runs handle.

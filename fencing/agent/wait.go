@@ -45,6 +45,7 @@ func (a *Agent) patience(ctx context.Context) (context.Context, context.CancelFu
 // It reports whether to look at the record again. If not, time is up, or the pod or the proxy is on its way out.
 func (a *Agent) awaitRelease(ctx context.Context, c *call, refusal *fencing.Refusal) bool {
 	a.startWait(c, refusal)
+	c.waited = true
 	known, told := len(a.podsBehind(c)) > 0, a.namesBehind(c)
 
 	var watcher sync.WaitGroup
@@ -74,6 +75,14 @@ func (a *Agent) awaitRelease(ctx context.Context, c *call, refusal *fencing.Refu
 		told = a.tellQueued(c, refusal, told)
 	}
 	return false
+}
+
+// abandoned reports whether the pods behind a call have gone. kubelet can repeat a call just after its pod was deleted,
+// and admitting that one, on a switch to observe mode, would mount a held volume for nobody.
+func (a *Agent) abandoned(c *call) bool {
+	pods, following := a.cluster.Pods()
+	claim := c.record.Claim
+	return following && claim.Name != "" && !slices.ContainsFunc(rules.PodsBehind(c.want.Mount, claim, pods), rules.Pod.Active)
 }
 
 // tellQueued tells the node's other pods that wait for the volume. kubelet makes no call for them while this one is open.

@@ -27,6 +27,9 @@ linters:
       require-specific: true
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # v.Subject.String() says which of a record's names is meant; v.String() does not.
+      - {linters: [staticcheck], text: QF1008}
 formatters:
   enable: [gofmt, goimports]
   settings:

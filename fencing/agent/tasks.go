@@ -33,7 +33,7 @@ func (a *Agent) complainer(message string) func(error) {
 		defer mu.Unlock()
 		if time.Since(last) >= time.Minute {
 			last = time.Now()
-			a.log.Warn(message, "error", err) //nolint:sloglint // Each caller passes a constant.
+			a.log.Warn(message, "error", err)
 		}
 	}
 }

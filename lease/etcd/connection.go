@@ -118,7 +118,7 @@ func (c *connection) close() error {
 	if last == nil {
 		return nil
 	}
-	if <-last.done; last.err != nil {
+	if <-last.done; last.client == nil {
 		return nil
 	}
 	return last.client.Close()

@@ -70,7 +70,7 @@ func TestInjectRefusesASidecarThatCouldNotStart(t *testing.T) {
 		"inject":                                     "--image is required",
 		"inject --image i -f a -f b":                 "one file",
 		"inject --image i --etcd-endpoints a":        "--store etcd",
-		"inject --image i --proxy-arg=--log-levle=x": "unknown flag",
+		"inject --image i --proxy-arg=--log-lvl=x": "unknown flag",
 		"inject --image i --proxy-arg=debug":         "no flag",
 	} {
 		if stdout, stderr, code := pipeThrough(t, nodePlugin, args); code != 1 || stdout != "" || !strings.Contains(stderr, want) {

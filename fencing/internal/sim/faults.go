@@ -18,6 +18,8 @@ var (
 	storeOutage    = fault{"store outage", cutAll}
 	flakyNode      = fault{"flaky link", func(n *node, _ *dice) func() { n.outOfTouch = true; return n.flaky.begin() }}
 	flakyLeader    = fault{"flaky controller", flakyController}
+	blindLeader    = fault{"stalled watches of the controller", stallController}
+	deafNode       = fault{"stalled watches", func(n *node, _ *dice) func() { return n.stalled.begin() }}
 	leaderChange   = fault{"leader change", func(n *node, d *dice) func() { return n.w.elect(d).stop }}
 	powerLoss      = fault{"power loss", losePower}
 	declaredDead   = fault{"power loss, declared dead", declareRightly}
@@ -48,6 +50,7 @@ var (
 		partition, partition, partition, storeOutage, flakyNode, flakyNode, flakyLeader, flakyLeader, leaderChange, powerLoss, declaredDead, slander,
 		crash, hang, rollout, kubeletDeath, storageHang, erraticDriver, erraticDriver, fullDisk, clockStep, deletion, deletion, deletion,
 		forcedDeletion, containerCrash, maintenance, sealOrder, isolation, silentCrash, silentHang, abandonment, flap, flap,
+		blindLeader, deafNode,
 	}
 )
 
@@ -161,6 +164,11 @@ func cutAll(n *node, _ *dice) func() {
 func flakyController(n *node, _ *dice) func() {
 	n.w.controller.outOfTouch = true
 	return n.w.controller.link.flaky.begin()
+}
+
+func stallController(n *node, _ *dice) func() {
+	n.w.controller.outOfTouch = true
+	return n.w.controller.link.stalled.begin()
 }
 
 func losePower(n *node, _ *dice) func() {

@@ -21,6 +21,8 @@ type link struct {
 	w          *world
 	name       string
 	cut, flaky outage
+	// stalled holds up watches while requests are answered.
+	stalled outage
 	// detain names a record whose next request arrives only after the detention.
 	detain string
 }

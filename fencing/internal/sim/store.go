@@ -73,19 +73,20 @@ func (w *watch) send(change lease.Change) {
 		delay = d.upTo(lateRequest)
 	}
 	l.w.after(delay, func() {
-		broken := l.cut.on() && d.oneIn(2)
-		l.cut.whenOver(func() {
-			if broken {
-				l.w.after(d.upTo(quick), w.end)
-				return
-			}
-			w.arrived, w.onTheWay = append(w.arrived, w.onTheWay...), nil
-			select {
-			case w.wake <- struct{}{}:
-			default:
-			}
-		})
+		if l.cut.on() && d.oneIn(2) {
+			l.cut.whenOver(func() { l.w.after(d.upTo(quick), w.end) })
+		} else {
+			l.stalled.whenOver(func() { l.cut.whenOver(w.arrive) })
+		}
 	})
+}
+
+func (w *watch) arrive() {
+	w.arrived, w.onTheWay = append(w.arrived, w.onTheWay...), nil
+	select {
+	case w.wake <- struct{}{}:
+	default:
+	}
 }
 
 // client is one process's lease.Store. node is nil for a controller.

@@ -95,6 +95,10 @@ func (a *Agent) consult(ctx context.Context, c *call) (rules.Decision, error) {
 	if a.observing() {
 		timeout = observePatience
 	}
+	// A seal needs this path's lock to end a doubt, and the watchdog will not wait for the store.
+	if left := a.heart.standing.Load().Deadline.Sub(a.machine.Now()); left > 0 && c.volume.snapshot().Promised() {
+		timeout = min(timeout, left)
+	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	v := c.volume

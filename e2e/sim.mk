@@ -4,7 +4,7 @@ FIRST_SEED ?= 1
 
 .PHONY: test-sim soak-sim test-mutants test-vm
 
-# The race detector makes a schedule ten times slower, so it sees only the few hundred that go test runs by default.
+# The race detector makes a schedule much slower, so it sees only the few hundred that go test runs by default.
 test: test-sim
 
 test-sim: ## Simulate 10,000 schedules of faults (part of make test)

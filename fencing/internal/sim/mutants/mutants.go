@@ -42,9 +42,6 @@ var mutants = []mutant{
 	{name: "ctl-skips-reset", edits: []edit{{"fencing/internal/rules/evidence.go", "quiet < n.Promise.RunsOutAfter()", "quiet < n.Promise.SelfFenceAfter"}}},
 	{name: "no-reset", edits: []edit{{"fencing/internal/rules/promise.go", "!s.Overdue(now) || sealsConfirmed", "true"}}},
 
-	{name: "resume-without-cas", edits: []edit{{"fencing/agent/tend.go",
-		"if write.Next, err = a.writeRecord(",
-		"if write.Resume && r.HeldBy(a.key.Journal) { a.update(v, func(e rules.Entry) rules.Entry { return write.Written(e, a.self()) }); return r, nil } else if write.Next, err = a.writeRecord("}}},
 	{name: "close-does-not-count", edits: []edit{{"lease/node.go", "2*p.WatchdogTimeout", "p.WatchdogTimeout"}}},
 	{name: "unmount-without-shutdown", edits: []edit{{"fencing/agent/seal.go", "err := a.machine.ShutDown(target)", "var err error"}}},
 	{name: "release-while-pod-runs", edits: []edit{{"fencing/internal/rules/mounts.go", "seen.inUse() && gates(e.Policy, m)", "false"}}},

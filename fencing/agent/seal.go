@@ -94,6 +94,10 @@ func (a *Agent) applySeal(v *volume) (again time.Duration, finished bool) {
 	after := a.workOnSeal(e, before)
 
 	v.mu.Lock()
+	if errors.Is(after.problem, host.ErrShutDown) {
+		// An earlier proxy shut it down while the journal's disk was full.
+		a.note(v, v.entry.Sealed(rules.SealShut))
+	}
 	finished = e.Seal == rules.Unsealed && after.problem == nil && v.entry.Seal == rules.Unsealed
 	v.seal.running = !finished
 	if v.seal.round == before.round {

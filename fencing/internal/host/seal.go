@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/gofrs/flock"
 	"github.com/moby/sys/mountinfo"
@@ -19,6 +20,9 @@ import (
 
 // ErrStillRunning means that a sealed pod's processes have been killed and are not gone yet.
 var ErrStillRunning = errors.New("its pod still has processes")
+
+// ErrShutDown means that a sealed filesystem cannot become writable again until it is mounted afresh.
+var ErrShutDown = errors.New("its filesystem is shut down")
 
 // The seal directory is a stored format that proxies of different versions share:
 // v1/pods/POD/VOLUME while a volume keeps a pod frozen, v1/readonly/VOLUME while a seal keeps a filesystem read-only,
@@ -145,7 +149,9 @@ func (m *Machine) Unseal(v Volume) error {
 		if err == nil && own != nil {
 			err = setReadOnly(own, false)
 		}
-		if err != nil {
+		if errors.Is(err, syscall.EIO) || errors.Is(err, syscall.EROFS) {
+			return fmt.Errorf("%w: %w", ErrShutDown, err)
+		} else if err != nil {
 			return err
 		}
 		if err := os.Remove(marker); err != nil {

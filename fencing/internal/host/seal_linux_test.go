@@ -303,3 +303,15 @@ func TestKubeletsOwnMountsPinAVolume(t *testing.T) {
 	want(targetPath(n.kubelet, podB, "pv"), false)
 	want(targetPath(n.kubelet, podA, "p"), false)
 }
+
+func TestAFilesystemThatWasShutDownSaysSoAndItsPodStaysFrozen(t *testing.T) {
+	onEach(t, filesystems, func(t *testing.T, n *node, fsType string) {
+		v := n.publish("pv", fsType)
+		n.write(v.file)
+		n.seal(v)
+		must(t, n.ShutDown(v.Volume))
+		if err := n.Unseal(v.Volume); !errors.Is(err, ErrShutDown) || !n.frozen() {
+			t.Errorf("got %v, frozen: %t", err, n.frozen())
+		}
+	})
+}

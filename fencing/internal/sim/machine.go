@@ -157,7 +157,7 @@ func (m machine) Unseal(v host.Volume) error {
 	if n.w.do(func() { quiesced = i >= 0 && n.attached[i].quiesced }); quiesced {
 		if err := m.onStorage(v, "unseal", func(a *attachment, own bool, refusal error) error {
 			if own && a.shut {
-				return syscall.EIO
+				return host.ErrShutDown
 			} else if own {
 				n.w.tracef("%s makes %s writable again", n.name, a.PV)
 				n.w.reach(Resumed)

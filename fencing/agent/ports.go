@@ -46,6 +46,9 @@ type machinePort interface {
 	Scan(driver string, known func(path string) bool) ([]host.Found, error)
 	Pod(lease.PodUID) (rules.PodState, error)
 
+	SetLagging(lease.Name, bool) error
+	Lagging(lease.Name) bool
+
 	CanSeal() bool
 	Unsealable(host.Volume) bool
 	Stop(host.Volume) error

@@ -143,9 +143,22 @@ func (a *Agent) load(v *volume) {
 		v.damage = nil
 	case err == nil:
 		v.entry, v.journaled, v.damage = entry, true, nil
+		a.doubtIfLagging(v)
 	case v.damage == nil:
 		v.damage = err
 		a.log.Error("a journal entry is damaged, and blocks its volume", "record", v.name, "error", err)
+	}
+}
+
+// doubtIfLagging allows for an unmount that the journal missed. Its path has left the mount table, and it may still write.
+func (a *Agent) doubtIfLagging(v *volume) {
+	if v.unsaved = a.machine.Lagging(v.name); !v.unsaved {
+		return
+	}
+	for _, m := range v.entry.Mounts {
+		if present, err := a.machine.Mounted(m.Path); m.State == rules.Mounted && (!present || err != nil) {
+			v.entry = v.entry.Moved(m.Path, rules.Unmounting, a.wallClock())
+		}
 	}
 }
 
@@ -157,6 +170,9 @@ func (a *Agent) commit(v *volume, next rules.Entry) error {
 	}
 	if err := a.journal.Save(next); err != nil {
 		return err
+	}
+	if v.unsaved {
+		_ = a.machine.SetLagging(v.name, false) // A marker that stays only makes the next proxy more careful.
 	}
 	a.replace(v, next)
 	v.journaled, v.unsaved = true, false
@@ -171,6 +187,7 @@ func (a *Agent) note(v *volume, next rules.Entry) {
 	}
 	if err := a.commit(v, next); err != nil {
 		if !v.unsaved {
+			err = errors.Join(err, a.machine.SetLagging(v.name, true))
 			a.log.Error("the journal lags; retrying", "volume", next.Subject.String(), "error", err)
 		}
 		a.replace(v, next)

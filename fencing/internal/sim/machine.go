@@ -31,6 +31,19 @@ func (m machine) Mounted(path string) (present bool, err error) {
 	return present, err
 }
 
+func (m machine) SetLagging(volume lease.Name, lagging bool) error {
+	return m.act(func() error { m.node.attachment(m.node.w.named(volume)).lagging = lagging; return nil })
+}
+
+func (m machine) Lagging(volume lease.Name) (lagging bool) {
+	m.node.w.do(func() { lagging = m.node.attachment(m.node.w.named(volume)).lagging })
+	return lagging
+}
+
+func (w *world) named(name lease.Name) *volume {
+	return w.volumes[slices.IndexFunc(w.volumes, func(v *volume) bool { return v.name == name })]
+}
+
 func (m machine) Forgotten(path string) (forgotten bool) {
 	m.node.w.do(func() { forgotten = !m.node.kubelet.directories[path] })
 	return forgotten

@@ -71,7 +71,7 @@ func holderOf(r lease.Volume) string {
 	return strings.TrimSuffix(r.Hold.Node+"/"+string(r.Hold.Writer.UID), "/")
 }
 
-// landed judges a write to the store, and reports whether an ambush has cut the link behind its reply.
+// landed judges a write to the store, and reports whether an ambush has slowed its reply.
 func (w *world) landed(by *client, last, next lease.Record) (lastWord bool) {
 	step := heartbeatLands
 	switch next.Name.Kind() {
@@ -89,7 +89,10 @@ func (w *world) landed(by *client, last, next lease.Record) (lastWord bool) {
 			w.tracef("    %s writes %s", by.link.name, next.Fields["state"])
 		}
 	}
-	return by.node != nil && by.node.step(step) && w.dice("last word").oneIn(2)
+	if lastWord = by.node != nil && by.node.step(step) && w.dice("last word").oneIn(2); lastWord {
+		by.node.outOfTouch = true
+	}
+	return lastWord
 }
 
 func decode[V lease.Value](w *world, r lease.Record) V {

@@ -28,7 +28,7 @@ type link struct {
 }
 
 // request carries a call there and back. A call that its sender has given up on may still land.
-// land reports whether the link is cut behind the reply, which then arrives all the same, and slowly.
+// land reports whether the reply is the last word before a fault: it is slow, and arrives even through a cut.
 func (l *link) request(ctx context.Context, what string, land func() (lastWord bool, err error)) error {
 	return l.w.await(ctx, func(reply func(error)) {
 		d := l.w.dice(l.name, what)

@@ -85,6 +85,8 @@ type Agent struct {
 	mu      sync.Mutex
 	volumes map[lease.Name]*volume
 
+	turns chan struct{}
+
 	settings atomic.Pointer[lease.Cluster]
 	// scanned is whether the last look at kubelet's directory could read all of it.
 	scanned atomic.Bool
@@ -120,7 +122,7 @@ func New(ctx context.Context, config Config) (*Agent, error) {
 func newAgent(config Config, p ports) (*Agent, error) {
 	a := &Agent{
 		config: config, ports: p, log: config.Log, started: p.wallClock().UTC(), volumes: map[lease.Name]*volume{},
-		ready: make(chan struct{}), stopping: make(chan struct{}),
+		ready: make(chan struct{}), stopping: make(chan struct{}), turns: make(chan struct{}, mountsAtOnce),
 		heart: heart{wake: make(chan struct{}, 1), save: make(chan struct{}, 1), heard: make(chan struct{})},
 	}
 	if err := a.recall(); err != nil {

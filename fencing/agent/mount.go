@@ -91,7 +91,7 @@ func (a *Agent) screen(ctx context.Context, c *call) (rules.Decision, error) {
 
 // consult reads the policy and the record, and carries out a Pass or a Take.
 func (a *Agent) consult(ctx context.Context, c *call) (rules.Decision, error) {
-	timeout := 2 * storeTimeout
+	timeout := kubeletDeadline
 	if a.observing() {
 		timeout = observePatience
 	}
@@ -100,6 +100,13 @@ func (a *Agent) consult(ctx context.Context, c *call) (rules.Decision, error) {
 		timeout = min(timeout, left)
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	leave, err := a.awaitTurn(ctx)
+	if err != nil {
+		return nil, storeError{err}
+	}
+	defer leave()
+	ctx, cancel = context.WithTimeout(ctx, 2*storeTimeout)
 	defer cancel()
 	v := c.volume
 	unlock, err := v.lockRecord(ctx)

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -19,7 +20,9 @@ const (
 	answerMargin = 2 * time.Second
 	// waiterLifetime is well over kubelet's longest back-off.
 	waiterLifetime = 5 * time.Minute
-	podPoll        = 200 * time.Millisecond
+	// mountsAtOnce is how many calls may be at the store, well inside one HTTP/2 connection.
+	mountsAtOnce = 16
+	podPoll      = 200 * time.Millisecond
 )
 
 // waiter is a path that was refused, and that kubelet is expected to ask for again.
@@ -152,4 +155,16 @@ func (a *Agent) endWait(c *call) bool {
 		nudge(a.heart.wake)
 	}
 	return waiting
+}
+
+// awaitTurn queues a call for the store. Let in all at once, the mounts of a node that has just booted would time each other out.
+func (a *Agent) awaitTurn(ctx context.Context) (leave func(), err error) {
+	ctx, cancel := a.patience(ctx)
+	defer cancel()
+	select {
+	case a.turns <- struct{}{}:
+		return func() { <-a.turns }, nil
+	case <-ctx.Done():
+		return nil, errors.New("it has not answered the mounts ahead of this one")
+	}
 }

@@ -5,8 +5,10 @@ import (
 	"maps"
 	"net"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -85,6 +87,7 @@ func TestCSISanityGivesTheSameResultsThroughTheProxy(t *testing.T) {
 	// The rest tests controllers, which a node's proxy only relays.
 	suite.FocusStrings, reporter.Succinct, reporter.NoColor = []string{"Identity Service", "Node Service"}, true, true
 	ginkgo.RunSpecs(t, "csi-sanity", suite, reporter)
+	signal.Reset(os.Interrupt, syscall.SIGTERM) // Ginkgo would swallow Ctrl-C for the tests that follow.
 
 	if !maps.Equal(results[alone], results[proxied]) {
 		t.Fatalf("alone: %v\nproxied: %v", results[alone], results[proxied])

@@ -187,7 +187,7 @@ func TestAnotherMachineWithTheSameNameFreesNothing(t *testing.T) {
 		pod := namesake.Pod("new", v)
 		pod.Refused(rigtest.Mount, codes.Aborted, "another machine of this name")
 		pod.Do(rigtest.Unmount)
-		namesake.Await("beats", func(r lease.Node) bool { return r.Journal != held.Hold.Journal && r.Beat > 5 })
+		namesake.Await("beats", func(r lease.Node) bool { return r.Journal != held.Hold.Journal && r.Beat > 2 })
 		v.MustBeUnchanged(held)
 	})
 }

@@ -11,8 +11,11 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-// Interval is the proxies' time between heartbeats, and between looks at the node.
-const Interval = 500 * time.Millisecond
+const (
+	// heartbeat is not shorter, or the proxies' idle writes would swamp a slow API server.
+	heartbeat = 2 * time.Second
+	reconcile = 500 * time.Millisecond
+)
 
 // Node is a machine of a cluster. The test fails if its proxy logs a secret or a race.
 type Node struct {
@@ -63,7 +66,7 @@ func (c *Cluster) Machine(name string, flags ...string) *Node {
 			c.t.Logf("the proxy of %s:\n%s", name, node.Log())
 		}
 	})
-	quick := []string{"--heartbeat-interval", Interval.String(), "--reconcile-interval", Interval.String(), "--log-level", "debug"}
+	quick := []string{"--heartbeat-interval", heartbeat.String(), "--reconcile-interval", reconcile.String(), "--log-level", "debug"}
 	return &Node{Node: node, Tap: tap, Flags: slices.Concat(storeFlags, quick, flags), c: c}
 }
 
@@ -139,6 +142,6 @@ func (n *Node) Settle() {
 	n.c.t.Helper()
 	first, began := n.Record(), time.Now()
 	n.Await("beats on", func(r lease.Node) bool {
-		return r.NodeKey == first.NodeKey && r.Beat >= first.Beat+4 && time.Since(began) > 4*Interval
+		return r.NodeKey == first.NodeKey && r.Beat > first.Beat && time.Since(began) > 4*reconcile
 	})
 }

@@ -104,10 +104,10 @@ func (p *Pod) Refused(step Step, code codes.Code, phrases ...string) {
 func (p *Pod) until(code codes.Code, step Step, phrases ...string) {
 	p.c.t.Helper()
 	deadline := shortDeadline
-	if code == codes.Unavailable {
-		deadline = kubeletDeadline // The proxy's own patience with the store has to run out first.
+	if code == codes.OK || code == codes.Unavailable {
+		deadline = time.Minute // Neither answer comes sooner for a short one.
 	}
-	for began := time.Now(); ; deadline += shortDeadline / 4 {
+	for began := time.Now(); ; deadline = min(2*deadline, time.Minute) {
 		answer := status.Convert(p.Within(deadline, step))
 		switch {
 		case answer.Code() == code && containsAll(answer.Message(), phrases):
@@ -115,7 +115,7 @@ func (p *Pod) until(code codes.Code, step Step, phrases ...string) {
 		case answer.Code() == codes.OK || time.Since(began) > time.Minute:
 			p.c.t.Fatalf("pod %s got %s %q, want %s with %q", p.Name, answer.Code(), answer.Message(), code, phrases)
 		}
-		time.Sleep(Interval / 5)
+		time.Sleep(reconcile / 5)
 	}
 }
 

@@ -19,7 +19,7 @@ import (
 )
 
 // The tests mostly wait, so by default more run at once than there are cores.
-const testsAtOnce = "12"
+const testsAtOnce = "8"
 
 // Main is the whole of TestMain.
 func Main(m *testing.M) {

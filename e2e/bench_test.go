@@ -14,8 +14,8 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-// finely makes a writer's first and last writes tell the time to within 10 ms.
-var finely = writerFlag("--interval=10ms")
+// finely makes a writer's first and last writes tell the time to within 25 ms.
+var finely = writerFlag("--interval=25ms")
 
 func median(samples []time.Duration) time.Duration {
 	return slices.Sorted(slices.Values(samples))[len(samples)/2]
@@ -85,37 +85,39 @@ func BenchmarkStartAndHandover(b *testing.B) {
 	s.installController(b, s.Nodes[1])
 	s.install(b, s.manifest(b, unfenced), s.injected(b, staging))
 	plain, wrapped := s.newVolume(b, "plain", unfenced, ext4), s.newVolume(b, "wrapped", staging, ext4)
-	var plainStarts, wrappedStarts []time.Duration
-	for range 21 {
-		plainStarts, wrappedStarts = append(plainStarts, plain.timeStart(b, n1)), append(wrappedStarts, wrapped.timeStart(b, n1))
-	}
-	plainStart := median(plainStarts[1:]) // the first formats the disk
-	b.Run("wrapped pod start", func(b *testing.B) { report(b, median(wrappedStarts[1:]), plainStart, 1.05) })
+	plain.timeStart(b, n1) // the first start formats the disk
+	wrapped.timeStart(b, n1)
 
-	for _, to := range s.Nodes {
-		b.Run("handover from n1 to "+to.Name, func(b *testing.B) {
-			var samples []time.Duration
-			for i := range 7 {
-				samples = append(samples, s.newStandby(b, fmt.Sprint("soon-", to.Name, "-", i), n1, to).timeHandover(b))
+	// compare takes a plain pod start before each sample, so that both see the same machine.
+	compare := func(name string, count int, limit float64, sample func(b *testing.B, i int) time.Duration) {
+		b.Run(name, func(b *testing.B) {
+			var starts, samples []time.Duration
+			for i := range count {
+				starts = append(starts, plain.timeStart(b, n1))
+				samples = append(samples, sample(b, i))
 			}
-			report(b, median(samples), plainStart, 1.5)
+			b.Logf("from %s to %s; plain starts from %s to %s", slices.Min(samples), slices.Max(samples), slices.Min(starts), slices.Max(starts))
+			report(b, median(samples), median(starts), limit)
+		})
+	}
+	compare("wrapped pod start", 20, 1.05, func(b *testing.B, _ int) time.Duration { return wrapped.timeStart(b, n1) })
+	for _, to := range s.Nodes {
+		compare("handover from n1 to "+to.Name, 7, 1.5, func(b *testing.B, i int) time.Duration {
+			return s.newStandby(b, fmt.Sprint("soon-", to.Name, "-", i), n1, to).timeHandover(b)
 		})
 	}
 
+	const late = 5
 	standbys := map[string][]standby{}
-	for i := range 3 {
+	for i := range late {
 		for _, to := range s.Nodes {
 			standbys[to.Name] = append(standbys[to.Name], s.newStandby(b, fmt.Sprint("late-", to.Name, "-", i), n1, to))
 		}
 	}
-	time.Sleep(150 * time.Second) // past kubelet's longest back-off, and a call's deadline
+	time.Sleep(130 * time.Second) // past kubelet's longest back-off, and a call's deadline
 	for _, to := range s.Nodes {
-		b.Run("handover from n1 to "+to.Name+" after a long wait", func(b *testing.B) {
-			var samples []time.Duration
-			for _, standby := range standbys[to.Name] {
-				samples = append(samples, standby.timeHandover(b))
-			}
-			report(b, median(samples), plainStart, 1.5)
+		compare("handover from n1 to "+to.Name+" after a long wait", late, 1.5, func(b *testing.B, i int) time.Duration {
+			return standbys[to.Name][i].timeHandover(b)
 		})
 	}
 }

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -60,4 +61,19 @@ func (c *Client) needProxies(ctx context.Context, driver string) error {
 		return fmt.Errorf("no proxy wraps driver %q; csi-fence status --nodes lists the drivers", driver)
 	}
 	return nil
+}
+
+// Waiting returns the pods that the proxies of one driver, or of all, are keeping from a volume. Observe mode lets them in.
+func (c *Client) Waiting(ctx context.Context, driver string) ([]string, error) {
+	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
+	var pods []string
+	for _, n := range nodes {
+		for _, note := range n.Notes {
+			if note.Kind == lease.NoteWaiting && !n.Stopped && (driver == "" || n.Driver == driver) {
+				pods = append(pods, cmp.Or(note.Pod.String(), "a pod")+" on node "+n.Node)
+			}
+		}
+	}
+	slices.Sort(pods)
+	return slices.Compact(pods), err
 }

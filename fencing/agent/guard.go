@@ -62,21 +62,32 @@ func (a *Agent) sealIfOverdue() (confirmed bool) {
 	if !a.self().Overdue {
 		return false
 	}
+	// Side by side, so that a hundred volumes share the journal's syncs and not the watchdog's timeout.
+	var seals sync.WaitGroup
+	a.eachVolume(func(v *volume) {
+		if e := v.snapshot(); e.Promised() && e.Seal == rules.Unsealed {
+			a.use(v.name)
+			seals.Go(func() {
+				defer a.done(v)
+				v.locked(func() { a.keepPromise(v) })
+			})
+		}
+	})
+	seals.Wait()
 	confirmed = true
 	a.eachVolume(func(v *volume) {
-		v.mu.Lock()
-		defer v.mu.Unlock()
-		if v.entry.Promised() && a.self().Overdue {
-			// After a reboot the mounts are gone, and the pods that come up are not the ones to stop.
-			a.refresh(v, "")
-			if v.entry.Promised() {
-				a.note(v, v.entry.Sealed(rules.SealPromise))
-			}
-		}
 		// A damaged entry may be that of an auto volume.
-		confirmed = confirmed && v.damage == nil && (!v.entry.Promised() || v.seal.confirmed)
+		v.locked(func() { confirmed = confirmed && v.damage == nil && (!v.entry.Promised() || v.seal.confirmed) })
 	})
 	return confirmed
+}
+
+// keepPromise needs mu.
+func (a *Agent) keepPromise(v *volume) {
+	// After a reboot the mounts are gone, and the pods that come up are not the ones to stop.
+	if a.refresh(v, ""); v.entry.Promised() && a.self().Overdue {
+		a.note(v, v.entry.Sealed(rules.SealPromise))
+	}
 }
 
 // shutPromised reports whether every sealed auto volume is shut down. A proxy that is stopped while it is cut off

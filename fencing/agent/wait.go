@@ -22,7 +22,9 @@ const (
 	waiterLifetime = 5 * time.Minute
 	// mountsAtOnce is how many calls may be at the store, well inside one HTTP/2 connection.
 	mountsAtOnce = 16
-	podPoll      = 200 * time.Millisecond
+	// podLag is how much later than kubelet the proxy may hear of a pod.
+	podLag  = 5 * time.Second
+	podPoll = 200 * time.Millisecond
 )
 
 // waiter is a path that was refused, and that kubelet is expected to ask for again.
@@ -49,6 +51,7 @@ func (a *Agent) patience(ctx context.Context) (context.Context, context.CancelFu
 func (a *Agent) awaitRelease(ctx context.Context, c *call, refusal *fencing.Refusal) bool {
 	a.startWait(c, refusal)
 	c.waited = true
+	began := a.machine.Now()
 	known, told := len(a.podsBehind(c)) > 0, a.namesBehind(c)
 
 	var watcher sync.WaitGroup
@@ -72,7 +75,9 @@ func (a *Agent) awaitRelease(ctx context.Context, c *call, refusal *fencing.Refu
 		if closed(changed) {
 			return true
 		}
-		if _, following := a.cluster.Pods(); known && following && !slices.ContainsFunc(a.podsBehind(c), rules.Pod.Active) {
+		_, following := a.cluster.Pods()
+		deleted := known && following && !slices.ContainsFunc(a.podsBehind(c), rules.Pod.Active)
+		if deleted || a.machine.Now().Sub(began) > podLag && a.abandoned(c) {
 			break
 		}
 		told = a.tellQueued(c, refusal, told)

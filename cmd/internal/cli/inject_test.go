@@ -67,11 +67,11 @@ func TestTheProxyAcceptsEveryFlagThatInjectWrites(t *testing.T) {
 
 func TestInjectRefusesASidecarThatCouldNotStart(t *testing.T) {
 	for args, want := range map[string]string{
-		"inject":                                     "--image is required",
-		"inject --image i -f a -f b":                 "one file",
-		"inject --image i --etcd-endpoints a":        "--store etcd",
+		"inject":                                   "--image is required",
+		"inject --image i -f a -f b":               "one file",
+		"inject --image i --etcd-endpoints a":      "--store etcd",
 		"inject --image i --proxy-arg=--log-lvl=x": "unknown flag",
-		"inject --image i --proxy-arg=debug":         "no flag",
+		"inject --image i --proxy-arg=debug":       "no flag",
 	} {
 		if stdout, stderr, code := pipeThrough(t, nodePlugin, args); code != 1 || stdout != "" || !strings.Contains(stderr, want) {
 			t.Errorf("%s: exit %d, %d bytes and %q; want exit 1, no output and %q", args, code, len(stdout), stderr, want)

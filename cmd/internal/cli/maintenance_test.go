@@ -32,5 +32,6 @@ func modeAndMaintenanceWaitForEveryProxy(s *stage) {
 	stop()
 	s.silence("n2")
 	s.expect("maintenance start --for 1h", 1, "is silent, and has yet to withdraw its promise, on: n2\n")
-	s.expect("mode observe", 1, "the mode is set", "on: n2\n")
+	s.note("n2", lease.Note{Kind: lease.NoteWaiting, Pod: lease.Pod{Ref: lease.Ref{Namespace: "db", Name: "standby"}}})
+	s.expect("mode observe", 1, "db/standby on node n2 waits for a volume", "the mode is set", "on: n2\n")
 }

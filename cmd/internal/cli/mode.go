@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -40,6 +41,11 @@ The mode overrides each proxy's --mode until "default" removes it.`,
 			if err != nil {
 				return err
 			}
+			if mode == lease.ModeObserve {
+				if err := warnOfWaiters(cmd, op, driver); err != nil {
+					return err
+				}
+			}
 			if err := op.SetMode(cmd.Context(), mode, driver, limit); err != nil {
 				return err
 			}
@@ -51,6 +57,18 @@ The mode overrides each proxy's --mode until "default" removes it.`,
 	cmd.Flags().StringVar(&driver, "driver", "", "only this CSI driver; without it, all drivers, whatever was set for one")
 	addTimeoutFlag(cmd, &limit, "every proxy to report the mode")
 	return cmd
+}
+
+// warnOfWaiters asks only at a terminal: in a script, the emergency exit must not stick.
+func warnOfWaiters(cmd *cobra.Command, op *operator, driver string) error {
+	pods, err := op.Waiting(cmd.Context(), driver)
+	for _, pod := range pods {
+		warn(cmd, []string{pod + " waits for a volume, and will mount it beside its holder. That can corrupt it."})
+	}
+	if len(pods) > 0 && isTerminal(cmd.InOrStdin()) && !confirmed(cmd.Context(), cmd.InOrStdin(), cmd.ErrOrStderr()) {
+		return errors.New("the mode is unchanged")
+	}
+	return err
 }
 
 func addTimeoutFlag(cmd *cobra.Command, limit *time.Duration, what string) {

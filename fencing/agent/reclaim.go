@@ -11,12 +11,14 @@ import (
 func (a *Agent) reclaimForgotten(v *volume) {
 	now, last := a.machine.Now(), maps.Clone(v.unwantedSince)
 	clear(v.unwantedSince)
+	pods, known := a.cluster.Pods()
 	for _, m := range v.entry.Mounts {
-		when := a.mayReclaim(v, m)
-		if v.busy[m.Path] != nil || when == rules.ReclaimNever {
+		wanted := a.wanted(v, m, pods, known)
+		if v.busy[m.Path] != nil || wanted && v.entry.Seal == rules.Unsealed {
 			continue
 		}
-		if pods, known := a.cluster.Pods(); when == rules.ReclaimIfUnwanted && a.wanted(v, m, pods, known) {
+		when := a.mayReclaim(v, m)
+		if when == rules.ReclaimNever || when == rules.ReclaimIfUnwanted && wanted {
 			continue
 		}
 		since, seenBefore := last[m.Path]

@@ -105,6 +105,9 @@ func (a *Agent) sighted(v *volume, e rules.Entry, path string) rules.Entry {
 	if !known {
 		return e
 	}
+	if present, _ := a.machine.Mounted(path); present && m.State == rules.Mounted {
+		return e // The usual case, in which the pod does not matter.
+	}
 	seen, err := a.sight(m)
 	if err != nil {
 		a.log.Warn("cannot tell whether a mount is gone", "record", v.name, "error", err)

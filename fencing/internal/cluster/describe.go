@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
@@ -15,7 +16,11 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-const lookupsAtOnce = 8
+const (
+	lookupsAtOnce = 8
+	// freshFor is how long a claim and a PV that were read for one stage may serve another.
+	freshFor = 3 * time.Second
+)
 
 // podClaim is one pod's use of a claim. A claim cannot be replaced or bound anew while a pod uses it.
 type podClaim struct {
@@ -101,6 +106,9 @@ func (n *Node) search(ctx context.Context, pods []rules.Pod, key lease.VolumeKey
 			}
 		}
 	}
+	if n.justRead == nil || time.Since(n.justReadAt) > freshFor {
+		n.justRead, n.justReadAt = map[lease.VolumeKey]objects{}, time.Now()
+	}
 	var mu sync.Mutex
 	var lookups errgroup.Group
 	lookups.SetLimit(lookupsAtOnce)
@@ -110,16 +118,14 @@ func (n *Node) search(ctx context.Context, pods []rules.Pod, key lease.VolumeKey
 			mu.Lock()
 			defer mu.Unlock()
 			if bound.pv != "" {
-				bindings[id] = bound
-			}
-			if bound.key == key {
-				found = read
+				bindings[id], n.justRead[bound.key] = bound, read
 			}
 			return err
 		})
 	}
 	err = lookups.Wait()
-	n.bindings = bindings
+	n.bindings, found = bindings, n.justRead[key]
+	delete(n.justRead, key)
 	for _, bound := range bindings {
 		if bound.key == key {
 			return bound.pv, found, nil

@@ -27,11 +27,15 @@ type Node struct {
 	selector metav1.ListOptions
 	defaults lease.Policy
 
-	mu   sync.Mutex
-	pods map[lease.PodUID]rules.Pod // nil while there is no watch
+	mu     sync.Mutex
+	pods   map[lease.PodUID]rules.Pod // nil while there is no watch
+	listed []rules.Pod                // pods as a slice; nil after a change
 
 	resolving chan struct{} // held while bindings is read or filled
 	bindings  map[podClaim]binding
+	// justRead has the objects of the latest search, for the other stages of the same burst.
+	justRead   map[lease.VolumeKey]objects
+	justReadAt time.Time
 }
 
 // NewNode follows the node's pods until ctx ends. The defaults are the proxy's flags.
@@ -89,6 +93,7 @@ func (n *Node) edit(change func()) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	change()
+	n.listed = nil
 }
 
 func (n *Node) list(ctx context.Context) (map[lease.PodUID]rules.Pod, string, error) {
@@ -103,11 +108,14 @@ func (n *Node) list(ctx context.Context) (map[lease.PodUID]rules.Pod, string, er
 	return pods, list.ResourceVersion, nil
 }
 
-// Pods returns the node's pods as last seen, and whether they are known at all.
+// Pods returns the node's pods as last seen, and whether they are known at all. The slice is shared: do not change it.
 func (n *Node) Pods() ([]rules.Pod, bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return slices.Collect(maps.Values(n.pods)), n.pods != nil
+	if n.listed == nil {
+		n.listed = slices.Collect(maps.Values(n.pods))
+	}
+	return n.listed, n.pods != nil
 }
 
 // CurrentPods asks the API server for the node's pods.

@@ -65,7 +65,8 @@ func (m *Machine) Mounted(path string) (bool, error) {
 // mountsAt returns the mounts at path, the lowest first, and then those below it: some drivers stage into a subdirectory.
 // A target has to be the mount point itself.
 func (m *Machine) mountsAt(path string) ([]*mountinfo.Info, error) {
-	target := filesystemTarget.MatchString(path) || blockTarget.MatchString(path)
+	parsed, _ := parseEither(path) // Any other directory counts with all that is below it.
+	target := parsed.Pod != ""
 	parent, err := filepath.EvalSymlinks(filepath.Dir(path))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil

@@ -177,7 +177,7 @@ func (n *node) publishDirectory(pv, dir string) volume {
 func (n *node) unmount(v volume) {
 	n.t.Helper()
 	for _, path := range v.Paths {
-		if !blockStaging.MatchString(path) {
+		if staging, _ := ParseStaging(path); !staging.Block {
 			must(n.t, unix.Unmount(path, 0))
 		}
 	}

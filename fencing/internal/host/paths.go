@@ -5,12 +5,19 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
+	"unicode"
 	"unicode/utf8"
 
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-const maxPathBytes = 4095
+const (
+	maxPathBytes = 4095
+	maxUIDBytes  = 128
+	maxNameBytes = 253
+)
 
 // Path is a staging or target path in one of kubelet's layouts, under any root.
 type Path struct {
@@ -23,52 +30,68 @@ type Path struct {
 	Block bool
 }
 
-const (
-	rootPattern = `^(?P<root>/[^\pC]+)`
-	podPattern  = `(?P<pod>[A-Za-z0-9][\w.-]{0,127})`
-	pvPattern   = `(?P<pv>[A-Za-z0-9][\w.-]{0,252})`
-	csiPattern  = `/plugins/kubernetes\.io/csi`
-)
+// A layout is the end of a path, in which POD, PV and ANY each stand for one name.
+type layout struct {
+	names []string
+	block bool
+}
+
+func layoutsOf(filesystem, block string) []layout {
+	return []layout{{strings.Split(block, "/"), true}, {strings.Split(filesystem, "/"), false}}
+}
 
 var (
-	filesystemTarget  = regexp.MustCompile(rootPattern + `/pods/` + podPattern + `/volumes/kubernetes\.io~csi/` + pvPattern + `/[\w.-]+$`)
-	filesystemStaging = regexp.MustCompile(rootPattern + csiPattern + `/[^/\pC]+/[^/\pC]+/globalmount$`)
-	blockTarget       = regexp.MustCompile(rootPattern + csiPattern + `/volumeDevices/publish/` + pvPattern + `/` + podPattern + `$`)
-	blockStaging      = regexp.MustCompile(rootPattern + csiPattern + `/volumeDevices/staging/` + pvPattern + `$`)
+	targetLayouts  = layoutsOf("pods/POD/volumes/kubernetes.io~csi/PV/ANY", "plugins/kubernetes.io/csi/volumeDevices/publish/PV/POD")
+	stagingLayouts = layoutsOf("plugins/kubernetes.io/csi/ANY/ANY/globalmount", "plugins/kubernetes.io/csi/volumeDevices/staging/PV")
+	eitherLayouts  = slices.Concat(stagingLayouts, targetLayouts)
+
+	// A pod's UID becomes part of cgroup and marker paths.
+	plainName = regexp.MustCompile(`^[A-Za-z0-9][\w.-]*$`)
 )
 
 // ParseTarget reads the target path of a publish.
 func ParseTarget(path string) (Path, error) {
-	return parse(path, filesystemTarget, blockTarget, "target", "pods/UID/volumes/kubernetes.io~csi/PV/mount")
+	return parse(path, targetLayouts, "target", "pods/UID/volumes/kubernetes.io~csi/PV/mount")
 }
 
 // ParseStaging reads a staging path.
 func ParseStaging(path string) (Path, error) {
-	return parse(path, filesystemStaging, blockStaging, "staging", "plugins/kubernetes.io/csi/DRIVER/HASH/globalmount")
+	return parse(path, stagingLayouts, "staging", "plugins/kubernetes.io/csi/DRIVER/HASH/globalmount")
 }
 
 func parseEither(path string) (Path, error) {
-	if staging, err := ParseStaging(path); err == nil {
-		return staging, nil
-	}
-	return ParseTarget(path)
+	return parse(path, eitherLayouts, "mount", "pods/UID/volumes/kubernetes.io~csi/PV/mount")
 }
 
-func parse(path string, filesystem, block *regexp.Regexp, kind, example string) (Path, error) {
-	if len(path) <= maxPathBytes && utf8.ValidString(path) && path == filepath.Clean(path) {
-		for _, layout := range []*regexp.Regexp{block, filesystem} {
-			match := layout.FindStringSubmatch(path)
-			if match == nil {
-				continue
+func parse(path string, layouts []layout, kind, example string) (Path, error) {
+	unprintable := func(r rune) bool { return r == utf8.RuneError || !unicode.IsGraphic(r) }
+	if len(path) <= maxPathBytes && filepath.IsAbs(path) && path == filepath.Clean(path) && !strings.ContainsFunc(path, unprintable) {
+		names := strings.Split(path, "/")
+		for _, l := range layouts {
+			if parsed, ok := l.match(names); ok {
+				return parsed, nil
 			}
-			part := func(name string) string {
-				if i := layout.SubexpIndex(name); i > 0 {
-					return match[i]
-				}
-				return ""
-			}
-			return Path{Root: part("root"), Pod: lease.PodUID(part("pod")), PV: part("pv"), Block: layout == block}, nil
 		}
 	}
 	return Path{}, fmt.Errorf("%s path %.200q is not one that kubelet makes, such as KUBELET_DIR/%s", kind, path, example)
+}
+
+func (l layout) match(names []string) (Path, bool) {
+	rootNames := len(names) - len(l.names)
+	if rootNames < 2 { // The first is the empty name before the leading slash.
+		return Path{}, false
+	}
+	parsed := Path{Block: l.block}
+	for i, want := range l.names {
+		switch name := names[rootNames+i]; {
+		case want == "POD" && len(name) <= maxUIDBytes && plainName.MatchString(name):
+			parsed.Pod = lease.PodUID(name)
+		case want == "PV" && len(name) <= maxNameBytes && plainName.MatchString(name):
+			parsed.PV = name
+		case want != "ANY" && want != name:
+			return Path{}, false
+		}
+	}
+	parsed.Root = strings.Join(names[:rootNames], "/")
+	return parsed, true
 }

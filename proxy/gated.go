@@ -1,15 +1,12 @@
 package proxy
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -72,31 +69,19 @@ func mountRequest(request fencing.Request, capability *csi.VolumeCapability, err
 	return request, err
 }
 
-func (p proxy) handleGated(caller grpc.ServerStream, method string, call gatedCall) error {
-	var data frame
-	if err := caller.RecvMsg(&data); err != nil {
+// through returns the decision on one call: the driver's error, a refusal as a status, or nil.
+func (c gatedCall) through(gate fencing.Gate) unaryDecision {
+	return func(ctx context.Context, data frame, forward fencing.Forward) error {
+		request, err := c.decode(data)
+		if err != nil {
+			return status.Errorf(codes.InvalidArgument, "csi-fence: %v", err)
+		}
+		err = c.ask(gate, ctx, request, forward)
+		if refusal, ok := errors.AsType[*fencing.Refusal](err); ok {
+			return status.Error(codeOf(refusal.Reason), "csi-fence: "+refusal.Message)
+		}
 		return err
 	}
-	request, err := call.decode(data)
-	if err != nil {
-		return status.Errorf(codes.InvalidArgument, "csi-fence: %v", err)
-	}
-
-	// An empty reply is also the OK for an unmount that the gate answers by itself.
-	var reply frame
-	var header, trailer metadata.MD
-	err = call.ask(p.gate, caller.Context(), request, func(ctx context.Context) error {
-		options := append(slices.Clip(rawCall), grpc.Header(&header), grpc.Trailer(&trailer))
-		return p.driver.Invoke(p.outgoing(ctx), method, &data, &reply, options...)
-	})
-	if refusal, ok := errors.AsType[*fencing.Refusal](err); ok {
-		return status.Error(codeOf(refusal.Reason), "csi-fence: "+refusal.Message)
-	}
-	caller.SetTrailer(trailer)
-	if headerErr := caller.SetHeader(header); err != nil || headerErr != nil {
-		return cmp.Or(err, headerErr)
-	}
-	return caller.SendMsg(&reply)
 }
 
 // codeOf keeps to codes after which kubelet retries and cleans up. After any other it forgets the mount,

@@ -16,8 +16,13 @@ import (
 	"github.com/csi-fence/csi-fence/fencing"
 )
 
-// drainTimeout is inside the 30 s that a pod gets by default.
-const drainTimeout = 20 * time.Second
+const (
+	// drainTimeout is inside the 30 s that a pod gets by default.
+	drainTimeout = 20 * time.Second
+	bufferSize   = 4 << 10
+	// windowSize is HTTP/2's default.
+	windowSize = 1<<16 - 1
+)
 
 type proxy struct {
 	driver *grpc.ClientConn
@@ -32,6 +37,9 @@ func Serve(ctx context.Context, listener net.Listener, driver *grpc.ClientConn, 
 		grpc.UnknownServiceHandler(p.handle),
 		grpc.MaxRecvMsgSize(math.MaxInt32), // The limits are kubelet's and the driver's to set.
 		grpc.WaitForHandlers(true),
+		// kubelet opens a connection for each small call, so big buffers and probing for bandwidth are all cost.
+		grpc.ReadBufferSize(bufferSize), grpc.WriteBufferSize(bufferSize),
+		grpc.StaticStreamWindowSize(windowSize), grpc.StaticConnWindowSize(windowSize),
 	)
 	served := make(chan error, 1)
 	go func() { served <- server.Serve(listener) }()
@@ -49,7 +57,9 @@ func Serve(ctx context.Context, listener net.Listener, driver *grpc.ClientConn, 
 func (p proxy) handle(_ any, stream grpc.ServerStream) error {
 	method, _ := grpc.MethodFromServerStream(stream)
 	if gated, ok := gatedCalls[method]; ok {
-		return p.handleGated(stream, method, gated)
+		return p.unary(stream, method, gated.through(p.gate))
+	} else if unaryMethods[method] {
+		return p.unary(stream, method, always)
 	}
 	return p.relay(stream, method)
 }

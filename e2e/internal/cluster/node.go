@@ -78,16 +78,31 @@ func (n *Node) install(images []string) error {
 // TagImage gives an image a second name.
 func (n *Node) TagImage(t testing.TB, image, name string) {
 	t.Helper()
-	const implied = "docker.io/library/" // containerd spells names in full
-	Must(t, n.ctr("images", "tag", implied+image, implied+name))
+	// containerd spells names in full.
+	listed, err := exec.Command("ctr", n.ctrArgs("images", "list", "--quiet")...).Output()
+	Must(t, err)
+	for full := range strings.FieldsSeq(string(listed)) {
+		if implied, ok := strings.CutSuffix(full, "/"+image); ok {
+			Must(t, n.ctr("images", "tag", full, implied+"/"+name))
+			return
+		}
+	}
+	t.Fatalf("%s has no image %s among %s", n.Name, image, listed)
 }
 
 func (n *Node) ctr(args ...string) error {
-	socket := fmt.Sprintf("/proc/%d/root/run/containerd/containerd.sock", n.init.cmd.Process.Pid)
-	if err := poll(func() error { _, err := os.Stat(socket); return err }); err != nil {
+	if err := poll(func() error { _, err := os.Stat(n.containerdSocket()); return err }); err != nil {
 		return err
 	}
-	return sandbox.Command("ctr", append([]string{"--address", socket, "--namespace", "k8s.io"}, args...)...)
+	return sandbox.Command("ctr", n.ctrArgs(args...)...)
+}
+
+func (n *Node) ctrArgs(args ...string) []string {
+	return append([]string{"--address", n.containerdSocket(), "--namespace", "k8s.io"}, args...)
+}
+
+func (n *Node) containerdSocket() string {
+	return fmt.Sprintf("/proc/%d/root/run/containerd/containerd.sock", n.init.cmd.Process.Pid)
 }
 
 // Boot powers the node on. It does not wait for kubelet.

@@ -74,7 +74,6 @@ func (c cluster) testAdmissionPolicy(t *testing.T) {
 	})
 	for _, lease := range []*coordinationv1.Lease{
 		record("volume-held", "n1/pod-a", 10), record("volume-free", "", 10), record("node-1", "n1", 0), record("cluster", "", 0),
-		{ObjectMeta: metav1.ObjectMeta{Name: "csi-fence-controller"}},
 	} {
 		must(admin.Create(ctx, lease, create))
 	}

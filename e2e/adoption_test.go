@@ -174,9 +174,8 @@ func (s *site) wantSidecars(t testing.TB, want string) {
 }
 
 // findTrace returns an error that shows any Lease, finalizer, taint or annotation of csi-fence's.
-// The Lease of the leader election is no record: it goes with the namespace.
 func (s *site) findTrace(t testing.TB) error {
-	leases, err := s.CoordinationV1().Leases(fenceNamespace).List(t.Context(), meta.ListOptions{FieldSelector: "metadata.name!=" + controllerName})
+	leases, err := s.CoordinationV1().Leases(fenceNamespace).List(t.Context(), meta.ListOptions{})
 	if err != nil {
 		return err
 	} else if len(leases.Items) > 0 {

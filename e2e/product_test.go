@@ -166,7 +166,7 @@ func (s *site) follow(t testing.TB, steps ...admin.Step) {
 	}
 }
 
-func (s *site) shell(t testing.TB, stdin, script string) string {
+func (s *site) shell(t testing.TB, stdin, script string) {
 	t.Helper()
-	return s.Run(t, stdin, "bash", "-euc", `PATH=$0:$PATH; `+script, filepath.Dir(binary))
+	s.Run(t, stdin, "bash", "-euc", `PATH=$0:$PATH; `+script, filepath.Dir(binary))
 }

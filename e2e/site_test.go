@@ -75,17 +75,15 @@ func (s *site) fence(t testing.TB, args ...string) string {
 }
 
 // awaitAnswer repeats a command of csi-fence until it exits with this code and says all these things.
-func (s *site) awaitAnswer(t testing.TB, args []string, code int, phrases ...string) string {
+func (s *site) awaitAnswer(t testing.TB, args []string, code int, phrases ...string) {
 	t.Helper()
-	var result cluster.Result
 	eventually(t, fmt.Sprintf("%q to exit %d and say %q", args, code, phrases), func() error {
-		result = s.Try(t, "", binary, slices.Concat(args, s.storeFlags())...)
+		result := s.Try(t, "", binary, slices.Concat(args, s.storeFlags())...)
 		if result.Code != code || !containsAll(result.Stdout+result.Stderr, phrases) {
 			return fmt.Errorf("%s", result)
 		}
 		return nil
 	})
-	return result.Stdout
 }
 
 func containsAll(text string, phrases []string) bool {

@@ -125,9 +125,9 @@ func (v *volume) record(t testing.TB) lease.Volume {
 	return v.awaitRecord(t, "to be read", func(lease.Volume) bool { return true })
 }
 
-func (v *volume) awaitFree(t testing.TB) lease.Volume {
+func (v *volume) awaitFree(t testing.TB) {
 	t.Helper()
-	return v.awaitRecord(t, "to be free", func(r lease.Volume) bool { return r.Hold == nil })
+	v.awaitRecord(t, "to be free", func(r lease.Volume) bool { return r.Hold == nil })
 }
 
 func (v *volume) awaitHolder(t testing.TB, w writelog.Writer) lease.Volume {

@@ -26,10 +26,9 @@ func BenchmarkIdleWrites(b *testing.B) {
 	judgeIdleWrites(b, clusters, 0.1)
 }
 
-func runPods(c *rigtest.Cluster, n *rigtest.Node, prefix string, count int) []*rigtest.Pod {
+func runPods(c *rigtest.Cluster, n *rigtest.Node, prefix string, count int) {
 	pods := addPods(c, n, prefix, count)
 	inParallel(count, 8, func(i int) { run(pods[i]) })
-	return pods
 }
 
 // judgeIdleWrites watches clusters of one node each, keyed by how many volumes it holds.

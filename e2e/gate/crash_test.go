@@ -52,7 +52,7 @@ type crash struct {
 }
 
 // crashDuring brings one volume to each point of a call, kills the proxy, starts another, and lets the stragglers land.
-func crashDuring(t *testing.T, c *rigtest.Cluster, call int) (*rigtest.Node, []crash) {
+func crashDuring(c *rigtest.Cluster, call int) (*rigtest.Node, []crash) {
 	n1, n2 := c.Node("n1"), c.Node("n2")
 	var crashes []crash
 	for _, point := range crashPoints {
@@ -104,7 +104,7 @@ func forEachCall(t *testing.T, kind rigtest.StoreKind, test func(t *testing.T, c
 
 func TestAfterAKillAtAnyStepKubeletCanGoOn(t *testing.T) {
 	forEachCall(t, rigtest.Etcd, func(t *testing.T, c *rigtest.Cluster, call int) {
-		n, crashes := crashDuring(t, c, call)
+		n, crashes := crashDuring(c, call)
 		for _, x := range crashes {
 			for _, later := range lifecycle[call:] {
 				x.pod.Retry(later.step)
@@ -120,7 +120,7 @@ func TestAfterAKillAtAnyStepKubeletCanGoOn(t *testing.T) {
 
 func TestAfterAKillAtAnyStepAVolumeThatKubeletForgetsIsFreed(t *testing.T) {
 	forEachCall(t, rigtest.Kube, func(t *testing.T, c *rigtest.Cluster, call int) {
-		_, crashes := crashDuring(t, c, call)
+		_, crashes := crashDuring(c, call)
 		for _, x := range crashes {
 			x.pod.Delete()
 			rigtest.Must(t, x.pod.Kubelet.RemoveCgroup(x.pod.Pod))

@@ -16,7 +16,7 @@ import (
 )
 
 func TestAMountThatCompletesAfterItsCallTimedOutKeepsOthersOut(t *testing.T) {
-	onBothStores(t, func(t *testing.T, c *rigtest.Cluster) {
+	onBothStores(t, func(_ *testing.T, c *rigtest.Cluster) {
 		n1, n2, v, pause := c.Node("n1"), c.Node("n2"), c.Add(rigtest.Volume{Claim: "data", Volume: unstaged}), c.Pause()
 		slow, other := n1.Pod("slow", v), n2.Pod("other", v)
 		n1.Driver.Set(v.Call(rig.Publish), pause.Before)

@@ -96,7 +96,7 @@ func TestAWriteThatTimesOutAndLandsIsRecognised(t *testing.T) {
 }
 
 func TestAReleaseThatArrivesLateDoesNothing(t *testing.T) {
-	onBothStores(t, func(t *testing.T, c *rigtest.Cluster) {
+	onBothStores(t, func(_ *testing.T, c *rigtest.Cluster) {
 		n1, n2 := c.Node("n1"), c.Node("n2")
 		for name, successor := range map[string]*rigtest.Node{"same-node": n1, "other-node": n2} {
 			v, pause, arrived := c.Add(rigtest.Volume{Claim: name, Volume: unstaged}), c.Pause(), make(chan struct{}, 1)

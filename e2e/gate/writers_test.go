@@ -178,7 +178,7 @@ func TestUnderScopeNodeHelperPodsOverlap(t *testing.T) {
 }
 
 func TestAnotherMachineWithTheSameNameFreesNothing(t *testing.T) {
-	onBothStores(t, func(t *testing.T, c *rigtest.Cluster) {
+	onBothStores(t, func(_ *testing.T, c *rigtest.Cluster) {
 		original, v := c.Node("n1"), c.Volume("data")
 		held := original.Pod("old", v).Start().AwaitToken()
 		original.Proxy.Kill()

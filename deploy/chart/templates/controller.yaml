@@ -103,3 +103,8 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {app.kubernetes.io/name: csi-fence, app.kubernetes.io/component: controller}
+---
+# The controllers would make it themselves. As part of the chart, it goes when the chart does.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+{{ include "csi-fence.metadata" (list . "csi-fence-controller") }}

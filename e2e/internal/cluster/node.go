@@ -246,6 +246,7 @@ func (n *Node) orderKubelet(t testing.TB, order os.Signal, wantRunning bool) {
 	n.mu.Unlock()
 	if init == nil {
 		t.Fatalf("%s is off", n.Name)
+		return
 	}
 	Must(t, init.cmd.Process.Signal(order))
 	Eventually(t, "kubelet to obey", func() error {
@@ -328,7 +329,7 @@ func (n *Node) Await(t testing.TB, what string, wanted func(*core.Node) bool) {
 	Eventually(t, n.Name+" "+what, func() error {
 		node, err := n.cluster.CoreV1().Nodes().Get(t.Context(), n.Name, meta.GetOptions{})
 		if err == nil && !wanted(node) {
-			err = fmt.Errorf("Ready is %q, and the taints are %v", readiness(node).Status, node.Spec.Taints)
+			err = fmt.Errorf("its Ready is %q, and the taints are %v", readiness(node).Status, node.Spec.Taints)
 		}
 		return err
 	})

@@ -62,7 +62,6 @@ func (f Faults) get(volume string, call Call) Fault {
 	return Fault(fault)
 }
 
-//nolint:revive // gRPC fixes the signature
 func (f Faults) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	named, ok := request.(interface{ GetVolumeId() string })
 	if !ok {

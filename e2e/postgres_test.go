@@ -79,7 +79,8 @@ func (v *volume) startLoad(t testing.TB) *load {
 }
 
 func psql(ctx context.Context, address string, args ...string) *exec.Cmd {
-	connection := "host=" + address + " user=db dbname=postgres connect_timeout=2 sslmode=disable"
+	// Without the TCP timeouts, a session to a node that lost power would outlast the pod's return.
+	connection := "host=" + address + " user=db dbname=postgres connect_timeout=2 sslmode=disable keepalives_idle=3 keepalives_interval=1 tcp_user_timeout=10000"
 	programs, _ := filepath.Glob("/usr/lib/postgresql/*/bin/psql") // the one on PATH starts Perl first
 	return exec.CommandContext(ctx, append(programs, "psql")[0], append([]string{"--no-psqlrc", "--no-align", "--tuples-only", "--set=ON_ERROR_STOP=1", connection}, args...)...)
 }

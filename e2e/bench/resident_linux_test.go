@@ -46,8 +46,8 @@ func BenchmarkMemoryByVolumes(b *testing.B) {
 func BenchmarkMemoryOver10000Mounts(b *testing.B) {
 	const (
 		mounts = 10_000
-		// client-go remembers the last 4,096 Events, so memory is level only after as many releases.
-		warmUp = 5000
+		// Memory is level only once the bounded cache of Events is full.
+		warmUp = 1000
 		// noise is how much two readings of one Go process differ.
 		noise = 1.1
 	)

@@ -77,6 +77,8 @@ type Events struct{ recorder record.EventRecorder }
 // NewEvents sends until ctx ends. host is the node, or empty for the controller.
 func NewEvents(ctx context.Context, client kubernetes.Interface, host string) Events {
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
+		// The default of 4,096 remembered Events would be most of a sidecar's heap.
+		LRUCacheSize: 256,
 		// By default the limit is per object, and a run of refusals would crowd out a seal.
 		SpamKeyFunc: func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.InvolvedObject.Name + e.Reason },
 	}))

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
+	"runtime"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -70,6 +72,10 @@ func (o *proxyOptions) sockets() (own, driver string, err error) {
 }
 
 func (o *proxyOptions) run(ctx context.Context, log *slog.Logger) error {
+	// The proxy waits far more than it computes, and waking a second thread is a third of what it adds to a call.
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(1)
+	}
 	ownSocket, driverSocket, err := o.sockets()
 	if err != nil {
 		return err

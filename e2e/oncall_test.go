@@ -219,6 +219,8 @@ func (o *onCallScript) rollingUpdate(t *scenario) {
 	v := o.newVolume(t, "rolling", staging, ext4)
 	o.deploy(t, v.writerPod(v.name, on(o.spared)), 1, apps.RollingUpdateDeploymentStrategyType)
 	old := v.awaitWriter(t)
+	// It can write before kubelet has reported it, and would pass for the waiter meanwhile.
+	o.awaitPod(t, v.name, "to run", inPhase(core.PodRunning))
 	o.awaitFinding(t, []string{"audit"}, "rolling-update", v.name)
 
 	o.kubectl(t, "rollout", "restart", fmt.Sprint("deployment/", v.name))

@@ -200,8 +200,7 @@ func (s *site) awaitEvent(t testing.TB, object string, phrases ...string) {
 // awaitWaiter returns a pod of the app that has not started, once it has been told which pod holds its volume.
 func (s *site) awaitWaiter(t testing.TB, app, holder string) core.Pod {
 	t.Helper()
-	// The holder can write before kubelet has reported it Running.
-	waiter := s.awaitPod(t, app, "to be waiting", func(pod core.Pod) bool { return pod.Status.Phase == core.PodPending && pod.Name != holder })
+	waiter := s.awaitPod(t, app, "to be waiting", inPhase(core.PodPending))
 	s.awaitEvent(t, waiter.Name, "held by pod "+namespace+"/"+holder)
 	return waiter
 }

@@ -9,9 +9,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/util/retry"
 
-	"github.com/csi-fence/csi-fence/fencing"
+	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
 	"github.com/csi-fence/csi-fence/fencing/internal/mirror"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 	"github.com/csi-fence/csi-fence/lease"
@@ -106,21 +105,13 @@ func (c *Client) removeRecord(ctx context.Context, r lease.Record) (err error) {
 }
 
 func (c *Client) removeTaints(ctx context.Context) (int, error) {
-	isLost := func(taint corev1.Taint) bool { return taint.Key == fencing.LostTaint }
 	nodes, err := list[corev1.Node](ctx, c.Kube.CoreV1().Nodes().List, metav1.ListOptions{})
 	if err != nil {
 		return 0, err
 	}
-	nodes = slices.DeleteFunc(nodes, func(node *corev1.Node) bool { return !slices.ContainsFunc(node.Spec.Taints, isLost) })
-	return len(nodes), forEach(ctx, nodes, func(ctx context.Context, listed *corev1.Node) error {
-		return retry.RetryOnConflict(retry.DefaultRetry, func() error {
-			node, err := c.Kube.CoreV1().Nodes().Get(ctx, listed.Name, metav1.GetOptions{})
-			if err == nil {
-				node.Spec.Taints = slices.DeleteFunc(node.Spec.Taints, isLost)
-				_, err = c.Kube.CoreV1().Nodes().Update(ctx, node, metav1.UpdateOptions{})
-			}
-			return err
-		})
+	nodes = slices.DeleteFunc(nodes, func(node *corev1.Node) bool { return !slices.ContainsFunc(node.Spec.Taints, cluster.IsLostTaint) })
+	return len(nodes), forEach(ctx, nodes, func(ctx context.Context, node *corev1.Node) error {
+		return cluster.SetLostTaint(ctx, c.Kube, node.Name, false)
 	})
 }
 

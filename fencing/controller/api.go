@@ -2,7 +2,6 @@ package controller
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 
@@ -11,9 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/util/retry"
 
-	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
 	"github.com/csi-fence/csi-fence/lease"
@@ -45,46 +42,8 @@ func (a api) CurrentPod(ctx context.Context, wanted lease.Pod) (rules.Pod, bool,
 	return cluster.PodOf(pod), lease.PodUID(pod.UID) == wanted.UID, nil
 }
 
-// nodePatch is a merge patch that applies to one version of a Node. An update would drop the fields that this build does not know.
-type nodePatch struct {
-	Metadata struct {
-		ResourceVersion string `json:"resourceVersion"`
-	} `json:"metadata"`
-	Spec struct {
-		Taints *[]corev1.Taint `json:"taints,omitempty"`
-	} `json:"spec,omitzero"`
-	Status struct {
-		VolumesInUse *[]corev1.UniqueVolumeName `json:"volumesInUse,omitempty"`
-	} `json:"status,omitzero"`
-}
-
-func (a api) patchNode(ctx context.Context, name string, edit func(*corev1.Node, *nodePatch) (changed bool), subresources ...string) error {
-	return unlessGone(retry.RetryOnConflict(retry.DefaultRetry, func() error {
-		node, err := a.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
-		var patch nodePatch
-		if err != nil || !edit(node, &patch) {
-			return err
-		}
-		patch.Metadata.ResourceVersion = node.ResourceVersion
-		data, err := json.Marshal(patch)
-		if err == nil {
-			_, err = a.client.CoreV1().Nodes().Patch(ctx, name, types.MergePatchType, data, metav1.PatchOptions{}, subresources...)
-		}
-		return err
-	}))
-}
-
-// SetTaint never uses the out-of-service taint, which would let Kubernetes move volumes that nothing has fenced.
 func (a api) SetTaint(ctx context.Context, name string, tainted bool) error {
-	return a.patchNode(ctx, name, func(node *corev1.Node, patch *nodePatch) bool {
-		was := slices.ContainsFunc(node.Spec.Taints, isLostTaint)
-		taints := slices.DeleteFunc(node.Spec.Taints, isLostTaint)
-		if tainted {
-			taints = append(taints, corev1.Taint{Key: fencing.LostTaint, Effect: corev1.TaintEffectNoSchedule})
-		}
-		patch.Spec.Taints = &taints
-		return was != tainted
-	})
+	return cluster.SetLostTaint(ctx, a.client, name, tainted)
 }
 
 // Remove marks the pod Failed first. A finalizer can keep the object, and only a terminal pod lets go of its volumes.
@@ -110,7 +69,7 @@ func (a api) deletePod(ctx context.Context, pod rules.Pod, grace *int64) error {
 // Detach first says for kubelet that the volume is no longer in use. The attach-detach controller then acts at once,
 // where it would notice a deleted VolumeAttachment only at its next sync. A kubelet that returns writes its own list again.
 func (a api) Detach(ctx context.Context, name string, detachment rules.Detachment) error {
-	if err := a.patchNode(ctx, name, func(node *corev1.Node, patch *nodePatch) bool {
+	if err := cluster.PatchNode(ctx, a.client, name, func(node *corev1.Node, patch *cluster.NodePatch) bool {
 		before := len(node.Status.VolumesInUse)
 		inUse := slices.DeleteFunc(node.Status.VolumesInUse, func(volume corev1.UniqueVolumeName) bool {
 			key, csi := inUseKey(volume)

@@ -12,7 +12,6 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
 	"github.com/csi-fence/csi-fence/lease"
@@ -124,7 +123,7 @@ func viewOf(o objects) rules.View {
 func nodeOf(node *corev1.Node) rules.Node {
 	n := rules.Node{
 		OutOfService: slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeOutOfService }),
-		Tainted:      slices.ContainsFunc(node.Spec.Taints, isLostTaint),
+		Tainted:      slices.ContainsFunc(node.Spec.Taints, cluster.IsLostTaint),
 		// Unknown, not False: a kubelet that reports itself not ready is alive.
 		KubeletSilent: slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionUnknown
@@ -137,8 +136,6 @@ func nodeOf(node *corev1.Node) rules.Node {
 	}
 	return n
 }
-
-func isLostTaint(taint corev1.Taint) bool { return taint.Key == fencing.LostTaint }
 
 func inUseKey(name corev1.UniqueVolumeName) (key lease.VolumeKey, csi bool) {
 	rest, csi := strings.CutPrefix(string(name), inUsePrefix)

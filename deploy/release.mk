@@ -11,7 +11,7 @@ binaries:
 
 image: binaries ## Build dist/csi-fence-image-ARCH.tar, named IMAGE, for each of ARCHES
 	for arch in $(ARCHES); do \
-	  go run ./deploy/image -binary dist/linux-$$arch/csi-fence -arch $$arch -tag '$(IMAGE)' -output dist/csi-fence-image-$$arch.tar; \
+	  go run ./deploy/internal/image -binary dist/linux-$$arch/csi-fence -arch $$arch -tag '$(IMAGE)' -output dist/csi-fence-image-$$arch.tar; \
 	done
 
 release: image ## Build the images, and archives of the binary, chart and docs, with checksums

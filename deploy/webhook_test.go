@@ -14,8 +14,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/csi-fence/csi-fence/deploy/inject"
 	"github.com/csi-fence/csi-fence/deploy/webhook"
+	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/lease/leasetest"
 )
 
@@ -24,10 +24,8 @@ const webhookName = "csi-fence-webhook"
 // startReplica serves the chart's settings with the controller's own rights, and returns its port.
 func (c cluster) startReplica(t *testing.T) int {
 	settings := must(c.CoreV1().ConfigMaps(namespace).Get(t.Context(), webhookName, metav1.GetOptions{})).Data["config.json"]
-	server := &webhook.Server{
-		Config: must(webhook.ParseConfig([]byte(settings))), Namespace: namespace, Log: slog.New(slog.NewTextHandler(t.Output(), nil)),
-		Client: kubernetes.NewForConfigOrDie(c.as(t, namespace, "csi-fence-controller", "")),
-	}
+	client := kubernetes.NewForConfigOrDie(c.as(t, namespace, "csi-fence-controller", ""))
+	server := must(webhook.New([]byte(settings), client, namespace, slog.New(slog.NewTextHandler(t.Output(), nil))))
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	ctx, stop := context.WithCancel(t.Context())
 	done := make(chan error)
@@ -77,7 +75,10 @@ func (c cluster) testWebhook(t *testing.T) {
 	refused := func(change func(*corev1.Pod), cause string) func() bool {
 		return func() bool { _, err := admit(change); return err != nil && strings.Contains(err.Error(), cause) }
 	}
-	wrapped := func() bool { pod, err := admit(asItIs); return err == nil && pod.Labels[inject.WrappedLabel] == "true" }
+	wrapped := func() bool {
+		pod, err := admit(asItIs)
+		return err == nil && pod.Labels[fencing.WrappedLabel] == "true"
+	}
 
 	leasetest.Eventually(t, "with no replica, a driver's pod is refused", refused(asItIs, "connection refused"))
 	must(admit(func(pod *corev1.Pod) { pod.Labels = nil }))

@@ -11,9 +11,9 @@ import (
 	core "k8s.io/api/core/v1"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/csi-fence/csi-fence/deploy/inject"
 	"github.com/csi-fence/csi-fence/e2e/internal/cluster"
 	"github.com/csi-fence/csi-fence/e2e/internal/writelog"
+	"github.com/csi-fence/csi-fence/fencing"
 )
 
 const nextImage = "csi-fence:next"
@@ -167,7 +167,7 @@ func (s *site) wantSidecars(t testing.TB, want string) {
 				got = container.Image
 			}
 		}
-		if _, labelled := pod.Labels[inject.WrappedLabel]; got != want || labelled != (want != "") {
+		if _, labelled := pod.Labels[fencing.WrappedLabel]; got != want || labelled != (want != "") {
 			t.Errorf("%s has the sidecar %q and the labels %v, want %q", pod.Name, got, pod.Labels, want)
 		}
 	}

@@ -16,6 +16,8 @@ const (
 	ScopeAnnotation = "csi-fence.io/scope"
 	// FailoverAnnotation sets a lease.Failover, on a PV or StorageClass.
 	FailoverAnnotation = "csi-fence.io/failover"
+	// WrappedLabel is on every pod that has the sidecar.
+	WrappedLabel = "csi-fence.io/wrapped"
 	// LostTaint keeps new pods off a node until it has unmounted the volumes that it lost.
 	LostTaint = "csi-fence.io/lost"
 )

@@ -16,6 +16,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/csi-fence/csi-fence/deploy/manifest"
+	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
@@ -167,7 +168,7 @@ func TestAnAnchorIsNotEditedThrough(t *testing.T) {
 	var set appsv1.StatefulSet
 	_ = must(0, read(string(result.Text)).Objects()[0].Decode(&set))
 	same(t, "selector", map[string]string{"app": "pool"}, set.Spec.Selector.MatchLabels)
-	same(t, "label", "true", set.Spec.Template.Labels[WrappedLabel])
+	same(t, "label", "true", set.Spec.Template.Labels[fencing.WrappedLabel])
 	same(t, "warned", true, strings.Contains(strings.Join(result.Warnings, ""), "anchor"))
 }
 

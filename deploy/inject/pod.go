@@ -15,13 +15,9 @@ import (
 	"github.com/csi-fence/csi-fence/deploy/inject/internal/splice"
 )
 
-// WrappedLabel is on every pod that has the sidecar.
-const WrappedLabel = "csi-fence.io/wrapped"
-
 const (
 	undoAnnotation = "csi-fence.io/undo"
 	undoVersion    = 1
-	lostTaint      = "csi-fence.io/lost"
 )
 
 // ErrWindows means that the pod was left alone because the proxy runs on Linux only.

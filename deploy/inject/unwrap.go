@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-fence/csi-fence/deploy/inject/internal/splice"
+	"github.com/csi-fence/csi-fence/fencing"
 )
 
 // The names that wrap may give. A pod that uses one for something else is refused.
@@ -51,8 +52,8 @@ func (p *pod) unwrap() error {
 	removeItems(p, u, fieldPullSecrets, p.Spec.ImagePullSecrets, func(s corev1.LocalObjectReference) bool {
 		return slices.Contains(u.PullSecrets, s.Name)
 	})
-	if _, ok := p.Labels[WrappedLabel]; ok {
-		p.remove(u, fieldLabels, len(p.Labels), []string{WrappedLabel})
+	if _, ok := p.Labels[fencing.WrappedLabel]; ok {
+		p.remove(u, fieldLabels, len(p.Labels), []string{fencing.WrappedLabel})
 	}
 	p.remove(u, fieldAnnotations, len(p.Annotations), []string{undoAnnotation})
 	return p.reread()

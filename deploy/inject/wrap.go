@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-fence/csi-fence/deploy/inject/internal/splice"
+	"github.com/csi-fence/csi-fence/fencing"
 )
 
 // wrap starts from the bare pod, so wrapping twice gives what wrapping once does.
@@ -49,7 +50,7 @@ func (p *pod) wrap(options Options) error {
 	if u.Toleration = !slices.ContainsFunc(p.Spec.Tolerations, toleratesLostNode); u.Toleration {
 		appendItems(p, u, fieldTolerations, []corev1.Toleration{lostToleration})
 	}
-	p.addKey(u, fieldLabels, WrappedLabel, func() string { return "true" })
+	p.addKey(u, fieldLabels, fencing.WrappedLabel, func() string { return "true" })
 	p.addKey(u, fieldAnnotations, undoAnnotation, func() string { return string(mustJSON(u)) })
 	if err := p.reread(); err != nil {
 		return fmt.Errorf("the pod template lacks metadata or containers: %w", err)
@@ -57,10 +58,10 @@ func (p *pod) wrap(options Options) error {
 	return nil
 }
 
-var lostToleration = corev1.Toleration{Key: lostTaint, Operator: corev1.TolerationOpExists, Effect: corev1.TaintEffectNoSchedule}
+var lostToleration = corev1.Toleration{Key: fencing.LostTaint, Operator: corev1.TolerationOpExists, Effect: corev1.TaintEffectNoSchedule}
 
 func toleratesLostNode(t corev1.Toleration) bool {
-	return t.Operator == corev1.TolerationOpExists && (t.Key == "" || t.Key == lostTaint) &&
+	return t.Operator == corev1.TolerationOpExists && (t.Key == "" || t.Key == fencing.LostTaint) &&
 		(t.Effect == "" || t.Effect == corev1.TaintEffectNoSchedule)
 }
 
@@ -82,8 +83,8 @@ func (p *pod) checkNamesAreFree() error {
 			return fmt.Errorf("the sidecar needs the volume name %q: rename that volume", volume.Name)
 		}
 	}
-	if _, ok := p.Labels[WrappedLabel]; ok {
-		return fmt.Errorf("it has the label %s but no annotation %s: remove the label", WrappedLabel, undoAnnotation)
+	if _, ok := p.Labels[fencing.WrappedLabel]; ok {
+		return fmt.Errorf("it has the label %s but no annotation %s: remove the label", fencing.WrappedLabel, undoAnnotation)
 	}
 	return nil
 }

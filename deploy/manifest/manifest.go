@@ -20,8 +20,8 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
-// MaxSize is the largest input that Read accepts, in bytes.
-const MaxSize = 16 << 20
+// maxSize is the largest input that Read accepts, in bytes.
+const maxSize = 16 << 20
 
 // File is an input's documents. Their texts, joined, are the input in UTF-8.
 type File []Document
@@ -39,8 +39,8 @@ type Document struct {
 type Object struct {
 	metav1.TypeMeta
 	Namespace, Name string
-	// Line is where the object's document starts in the file.
-	Line int
+	// line is where the object's document starts in the file.
+	line int
 	// Path leads from the document to the object: empty, or {"items", "3"} in a List.
 	Path []string
 	// Raw is the object as JSON.
@@ -50,7 +50,7 @@ type Object struct {
 // String names the object for a message, with any control characters escaped.
 func (o Object) String() string {
 	name := o.Kind + " " + strings.TrimPrefix(o.Namespace+"/"+o.Name, "/")
-	return fmt.Sprintf("%s (line %d)", strings.Trim(strconv.Quote(name), `"`), o.Line)
+	return fmt.Sprintf("%s (line %d)", strings.Trim(strconv.Quote(name), `"`), o.line)
 }
 
 // Decode fills a typed object, such as a *appsv1.DaemonSet. Unknown fields are ignored.
@@ -72,12 +72,12 @@ func (f File) Objects() []Object {
 
 // Read parses all of r. Input with no object in it is an error, since that is what a failed export leaves.
 func Read(r io.Reader) (File, error) {
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), MaxSize+1))
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxSize+1))
 	if err != nil {
 		return nil, err
 	}
-	if len(text) > MaxSize {
-		return nil, fmt.Errorf("the input is larger than the limit of %d MiB: pass fewer objects at a time", MaxSize>>20)
+	if len(text) > maxSize {
+		return nil, fmt.Errorf("the input is larger than the limit of %d MiB: pass fewer objects at a time", maxSize>>20)
 	}
 	texts, isJSON := splitJSON(text)
 	if !isJSON {
@@ -94,7 +94,7 @@ func Read(r io.Reader) (File, error) {
 		}
 		document := Document{Text: text, JSON: isJSON}
 		if raw = bytes.TrimSpace(raw); string(raw) != "null" {
-			if document.Objects, err = flatten(Object{Line: line, Raw: raw}); err != nil {
+			if document.Objects, err = flatten(Object{line: line, Raw: raw}); err != nil {
 				return nil, fmt.Errorf("the document at line %d: %w", line, err)
 			}
 			empty = false
@@ -188,7 +188,7 @@ func flatten(o Object) ([]Object, error) {
 		found, err := flatten(Object{
 			// The API server leaves the type off the items of a typed list.
 			TypeMeta: metav1.TypeMeta{APIVersion: header.APIVersion, Kind: itemKind},
-			Line:     o.Line,
+			line:     o.line,
 			Path:     slices.Concat(o.Path, []string{"items", strconv.Itoa(i)}),
 			Raw:      item,
 		})

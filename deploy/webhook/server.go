@@ -29,21 +29,30 @@ const (
 
 // Server serves the webhook and keeps its certificate, which all replicas share.
 type Server struct {
-	Config    Config
-	Client    kubernetes.Interface
-	Namespace string
-	Log       *slog.Logger
+	config    config
+	client    kubernetes.Interface
+	namespace string
+	log       *slog.Logger
 
 	certificate atomic.Pointer[tls.Certificate]
+}
+
+// New returns a server for the settings, in YAML or JSON, that the chart wrote into its namespace.
+func New(settings []byte, client kubernetes.Interface, namespace string, log *slog.Logger) (*Server, error) {
+	config, err := parseConfig(settings)
+	if err != nil {
+		return nil, err
+	}
+	return &Server{config: config, client: client, namespace: namespace, log: log}, nil
 }
 
 // Serve returns when ctx ends. It answers nobody, probes included, until the API server has been told to trust it.
 func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	server := &http.Server{
-		Handler:     newHandler(s.Config, s.Log),
+		Handler:     newHandler(s.config, s.log),
 		ReadTimeout: timeout,
 		IdleTimeout: time.Minute,
-		ErrorLog:    slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
+		ErrorLog:    slog.NewLogLogger(s.log.Handler(), slog.LevelDebug),
 		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 			return s.certificate.Load(), nil
 		}},
@@ -71,7 +80,7 @@ func (s *Server) keepCertificate(ctx context.Context) {
 			pause = retryInterval
 			// A conflict is another replica doing the same.
 			if !apierrors.IsConflict(err) {
-				s.Log.Warn("cannot bring the webhook's certificate up to date", "error", err)
+				s.log.Warn("cannot bring the webhook's certificate up to date", "error", err)
 			}
 		}
 		select {
@@ -86,7 +95,7 @@ func (s *Server) sync(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	// Read before the Secret, so that the update fails if another replica has since published a newer bundle.
-	configurations := s.Client.AdmissionregistrationV1().MutatingWebhookConfigurations()
+	configurations := s.client.AdmissionregistrationV1().MutatingWebhookConfigurations()
 	configuration, err := configurations.Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return err
@@ -114,12 +123,12 @@ func (s *Server) sync(ctx context.Context) error {
 }
 
 func (s *Server) storedCredentials(ctx context.Context) (credentials, error) {
-	secrets := s.Client.CoreV1().Secrets(s.Namespace)
+	secrets := s.client.CoreV1().Secrets(s.namespace)
 	secret, err := secrets.Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return nil, err
 	}
-	host, now := name+"."+s.Namespace+".svc", time.Now()
+	host, now := name+"."+s.namespace+".svc", time.Now()
 	if credentials(secret.Data).goodFor(host, now) {
 		return secret.Data, nil
 	}
@@ -129,6 +138,6 @@ func (s *Server) storedCredentials(ctx context.Context) (credentials, error) {
 	if _, err := secrets.Update(ctx, secret, metav1.UpdateOptions{}); err != nil {
 		return nil, err
 	}
-	s.Log.Info("made a new certificate for the webhook")
+	s.log.Info("made a new certificate for the webhook")
 	return secret.Data, nil
 }

@@ -25,38 +25,37 @@ const (
 	maxReview = 8 << 20
 )
 
-// Config is what the chart writes for the webhook.
-type Config struct {
+// config is what the chart writes for the webhook.
+type config struct {
 	Version int `json:"version"`
 	// Drivers are served at /inject/KEY. The chart derives KEY from the settings, so during an upgrade a replica
 	// with old settings turns a pod away instead of giving it an old sidecar.
-	Drivers map[string]Driver `json:"drivers"`
+	Drivers map[string]driver `json:"drivers"`
 }
 
-// Driver is how to wrap the pods that one entry of the MutatingWebhookConfiguration selects.
-type Driver struct {
+// driver is how to wrap the pods that one entry of the MutatingWebhookConfiguration selects.
+type driver struct {
 	// ServiceAccount is the one that was given the proxy's rights.
 	ServiceAccount string         `json:"serviceAccount"`
 	Sidecar        inject.Options `json:"sidecar"`
 }
 
-// ParseConfig reads YAML or JSON.
-func ParseConfig(text []byte) (Config, error) {
-	var config Config
-	if err := yaml.UnmarshalStrict(text, &config); config.Version > configVersion {
-		return Config{}, fmt.Errorf("version %d is for a newer csi-fence: use the chart that came with this image", config.Version)
+func parseConfig(text []byte) (config, error) {
+	var c config
+	if err := yaml.UnmarshalStrict(text, &c); c.Version > configVersion {
+		return config{}, fmt.Errorf("version %d is for a newer csi-fence: use the chart that came with this image", c.Version)
 	} else if err != nil {
-		return Config{}, err
+		return config{}, err
 	}
-	for key, driver := range config.Drivers {
+	for key, driver := range c.Drivers {
 		if err := driver.Sidecar.Validate(); err != nil {
-			return Config{}, fmt.Errorf("driver %s: %w", key, err)
+			return config{}, fmt.Errorf("driver %s: %w", key, err)
 		}
 	}
-	return config, nil
+	return c, nil
 }
 
-func newHandler(config Config, log *slog.Logger) http.Handler {
+func newHandler(config config, log *slog.Logger) http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /readyz", func(http.ResponseWriter, *http.Request) {})
 	mux.HandleFunc("POST /inject/{key}", func(w http.ResponseWriter, r *http.Request) {
@@ -83,7 +82,7 @@ func newHandler(config Config, log *slog.Logger) http.Handler {
 	return mux
 }
 
-func (c Config) patch(key string, podJSON []byte) ([]byte, error) {
+func (c config) patch(key string, podJSON []byte) ([]byte, error) {
 	driver, ok := c.Drivers[key]
 	if !ok {
 		return nil, errors.New("this controller replica has other settings than the chart: try again once its rollout is done")

@@ -40,7 +40,7 @@ func (inv *Inventory) Audit() (Audit, error) {
 	var f findings
 	workloads := inv.workloads()
 	claims := inv.audited(workloads)
-	classes := byName(inv.Classes)
+	classes := byName(inv.classes)
 	var unseen []string
 	for _, c := range claims {
 		if !c.findPolicy(&f, classes, inv.noStorage != nil) {
@@ -64,7 +64,7 @@ func (inv *Inventory) Audit() (Audit, error) {
 // audited returns every claim that exists or is used, sorted.
 func (inv *Inventory) audited(workloads []workload) []*audited {
 	claims := map[lease.Ref]*audited{}
-	for _, pvc := range inv.Claims {
+	for _, pvc := range inv.claims {
 		ref := lease.Ref{Namespace: pvc.Namespace, Name: pvc.Name}
 		claims[ref] = &audited{Ref: ref, pvc: pvc}
 	}
@@ -82,8 +82,8 @@ func (inv *Inventory) audited(workloads []workload) []*audited {
 
 // bind pairs claims with PVs. In files that were never applied, it pairs them as Kubernetes would where there is no choice.
 func (inv *Inventory) bind(claims []*audited) {
-	named, reserved := byName(inv.PVs), map[lease.Ref]*corev1.PersistentVolume{}
-	for _, pv := range inv.PVs {
+	named, reserved := byName(inv.pvs), map[lease.Ref]*corev1.PersistentVolume{}
+	for _, pv := range inv.pvs {
 		if ref := pv.Spec.ClaimRef; ref != nil && pv.Status.Phase != corev1.VolumeReleased {
 			reserved[lease.Ref{Namespace: ref.Namespace, Name: ref.Name}] = pv
 		}
@@ -98,7 +98,7 @@ func (inv *Inventory) bind(claims []*audited) {
 		taken[c.pv] = true
 	}
 	offered := map[string][]*corev1.PersistentVolume{}
-	for _, pv := range inv.PVs {
+	for _, pv := range inv.pvs {
 		if !taken[pv] && pv.Spec.ClaimRef == nil {
 			offered[pv.Spec.StorageClassName] = append(offered[pv.Spec.StorageClassName], pv)
 		}

@@ -21,7 +21,7 @@ func (inv *Inventory) auditStorage(f *findings, claims []*audited, workloads []w
 		claimOf[c.pv] = c
 	}
 	nodesOf := map[lease.Ref][]string{}
-	for _, pod := range inv.Pods {
+	for _, pod := range inv.pods {
 		for _, use := range cluster.PodOf(pod).Claims {
 			if claim := (lease.Ref{Namespace: pod.Namespace, Name: use.Name}); pod.Spec.NodeName != "" && !slices.Contains(nodesOf[claim], pod.Spec.NodeName) {
 				nodesOf[claim] = append(nodesOf[claim], pod.Spec.NodeName)
@@ -31,7 +31,7 @@ func (inv *Inventory) auditStorage(f *findings, claims []*audited, workloads []w
 	// An audit of one namespace leaves out the PVs of others, unless they lead to the same disk as one of its own.
 	concerns := func(pv *corev1.PersistentVolume) bool { return inv.namespace == "" || claimOf[pv] != nil }
 	disks := map[string][]*corev1.PersistentVolume{}
-	for _, pv := range inv.PVs {
+	for _, pv := range inv.pvs {
 		if pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeFailed {
 			continue
 		}

@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
 	"github.com/csi-fence/csi-fence/fencing/internal/mirror"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
@@ -25,9 +26,9 @@ type Removed struct {
 }
 
 // Cleanup removes all that csi-fence wrote into the store and the cluster. It is safe to repeat.
-// It refuses while a pod has wrappedLabel or a proxy's heartbeat moves, since a record that is gone reads as free.
-func (c *Client) Cleanup(ctx context.Context, wrappedLabel string) (removed Removed, err error) {
-	if err := c.needUnwrapped(ctx, wrappedLabel); err != nil {
+// It refuses while a pod is wrapped or a proxy's heartbeat moves, since a record that is gone reads as free.
+func (c *Client) Cleanup(ctx context.Context) (removed Removed, err error) {
+	if err := c.needUnwrapped(ctx); err != nil {
 		return removed, err
 	}
 	// The proxies' records go first: without them the controller has nothing to taint or mirror.
@@ -47,10 +48,10 @@ func (c *Client) Cleanup(ctx context.Context, wrappedLabel string) (removed Remo
 	return removed, err
 }
 
-func (c *Client) needUnwrapped(ctx context.Context, wrappedLabel string) error {
+func (c *Client) needUnwrapped(ctx context.Context) error {
 	const remedy = "unwrap the driver first, with csi-fence uninject or by taking it out of the chart's drivers, and let its pods restart"
 	if c.Kube != nil {
-		pods, err := list[corev1.Pod](ctx, c.Kube.CoreV1().Pods("").List, metav1.ListOptions{LabelSelector: wrappedLabel})
+		pods, err := list[corev1.Pod](ctx, c.Kube.CoreV1().Pods("").List, metav1.ListOptions{LabelSelector: fencing.WrappedLabel})
 		if err != nil {
 			return fmt.Errorf("look for wrapped pods: %w", err)
 		}

@@ -21,16 +21,16 @@ import (
 
 // Inventory is the objects that an audit looks at, from a cluster or from files.
 type Inventory struct {
-	Deployments  []*appsv1.Deployment
-	StatefulSets []*appsv1.StatefulSet
-	ReplicaSets  []*appsv1.ReplicaSet
-	DaemonSets   []*appsv1.DaemonSet
-	CronJobs     []*batchv1.CronJob
-	Jobs         []*batchv1.Job
-	Pods         []*corev1.Pod
-	Claims       []*corev1.PersistentVolumeClaim
-	PVs          []*corev1.PersistentVolume
-	Classes      []*storagev1.StorageClass
+	deployments  []*appsv1.Deployment
+	statefulSets []*appsv1.StatefulSet
+	replicaSets  []*appsv1.ReplicaSet
+	daemonSets   []*appsv1.DaemonSet
+	cronJobs     []*batchv1.CronJob
+	jobs         []*batchv1.Job
+	pods         []*corev1.Pod
+	claims       []*corev1.PersistentVolumeClaim
+	pvs          []*corev1.PersistentVolume
+	classes      []*storagev1.StorageClass
 
 	// namespace is the one that was listed, or empty for all of them and for files.
 	namespace string
@@ -48,16 +48,16 @@ func (c *Client) Inventory(ctx context.Context, namespace string) (*Inventory, e
 	inv := &Inventory{namespace: namespace}
 	core, apps, batch := c.Kube.CoreV1(), c.Kube.AppsV1(), c.Kube.BatchV1()
 	var needed, storage errgroup.Group
-	needed.Go(listInto(ctx, &inv.Deployments, apps.Deployments(namespace).List))
-	needed.Go(listInto(ctx, &inv.StatefulSets, apps.StatefulSets(namespace).List))
-	needed.Go(listInto(ctx, &inv.ReplicaSets, apps.ReplicaSets(namespace).List))
-	needed.Go(listInto(ctx, &inv.DaemonSets, apps.DaemonSets(namespace).List))
-	needed.Go(listInto(ctx, &inv.CronJobs, batch.CronJobs(namespace).List))
-	needed.Go(listInto(ctx, &inv.Jobs, batch.Jobs(namespace).List))
-	needed.Go(listInto(ctx, &inv.Pods, core.Pods(namespace).List))
-	needed.Go(listInto(ctx, &inv.Claims, core.PersistentVolumeClaims(namespace).List))
-	storage.Go(listInto(ctx, &inv.PVs, core.PersistentVolumes().List))
-	storage.Go(listInto(ctx, &inv.Classes, c.Kube.StorageV1().StorageClasses().List))
+	needed.Go(listInto(ctx, &inv.deployments, apps.Deployments(namespace).List))
+	needed.Go(listInto(ctx, &inv.statefulSets, apps.StatefulSets(namespace).List))
+	needed.Go(listInto(ctx, &inv.replicaSets, apps.ReplicaSets(namespace).List))
+	needed.Go(listInto(ctx, &inv.daemonSets, apps.DaemonSets(namespace).List))
+	needed.Go(listInto(ctx, &inv.cronJobs, batch.CronJobs(namespace).List))
+	needed.Go(listInto(ctx, &inv.jobs, batch.Jobs(namespace).List))
+	needed.Go(listInto(ctx, &inv.pods, core.Pods(namespace).List))
+	needed.Go(listInto(ctx, &inv.claims, core.PersistentVolumeClaims(namespace).List))
+	storage.Go(listInto(ctx, &inv.pvs, core.PersistentVolumes().List))
+	storage.Go(listInto(ctx, &inv.classes, c.Kube.StorageV1().StorageClasses().List))
 	inv.noStorage = storage.Wait()
 	if err := needed.Wait(); err != nil {
 		return nil, err
@@ -78,16 +78,16 @@ func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(an
 	}
 	from := source{inv: inv, kind: kind.Kind, namespace: namespace, decode: decode}
 	adders := map[string]func() error{
-		"Deployment":            adder(from, &inv.Deployments),
-		"StatefulSet":           adder(from, &inv.StatefulSets),
-		"ReplicaSet":            adder(from, &inv.ReplicaSets),
-		"DaemonSet":             adder(from, &inv.DaemonSets),
-		"CronJob":               adder(from, &inv.CronJobs),
-		"Job":                   adder(from, &inv.Jobs),
-		"Pod":                   adder(from, &inv.Pods),
-		"PersistentVolumeClaim": adder(from, &inv.Claims),
-		"PersistentVolume":      adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.PVs),
-		"StorageClass":          adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.Classes),
+		"Deployment":            adder(from, &inv.deployments),
+		"StatefulSet":           adder(from, &inv.statefulSets),
+		"ReplicaSet":            adder(from, &inv.replicaSets),
+		"DaemonSet":             adder(from, &inv.daemonSets),
+		"CronJob":               adder(from, &inv.cronJobs),
+		"Job":                   adder(from, &inv.jobs),
+		"Pod":                   adder(from, &inv.pods),
+		"PersistentVolumeClaim": adder(from, &inv.claims),
+		"PersistentVolume":      adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.pvs),
+		"StorageClass":          adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.classes),
 	}
 	if add, known := adders[kind.Kind]; known {
 		return add()

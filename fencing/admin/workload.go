@@ -82,23 +82,23 @@ func podsOfJob(job batchv1.JobSpec) int {
 // workloads leaves out what has finished, and what another of them has made.
 func (inv *Inventory) workloads() []workload {
 	var all []workload
-	for _, d := range inv.Deployments {
+	for _, d := range inv.deployments {
 		all = append(all, workload{kind: "Deployment", ObjectMeta: &d.ObjectMeta, spec: &d.Spec.Template.Spec, pods: replicasOf(d.Spec.Replicas), rollout: rolloutOf(d)})
 	}
-	for _, s := range inv.StatefulSets {
+	for _, s := range inv.statefulSets {
 		all = append(all, workload{kind: "StatefulSet", ObjectMeta: &s.ObjectMeta, spec: &s.Spec.Template.Spec, pods: replicasOf(s.Spec.Replicas), templates: s.Spec.VolumeClaimTemplates})
 	}
-	for _, r := range inv.ReplicaSets {
+	for _, r := range inv.replicaSets {
 		all = append(all, workload{kind: "ReplicaSet", ObjectMeta: &r.ObjectMeta, spec: &r.Spec.Template.Spec, pods: replicasOf(r.Spec.Replicas)})
 	}
-	for _, d := range inv.DaemonSets {
+	for _, d := range inv.daemonSets {
 		all = append(all, workload{kind: "DaemonSet", ObjectMeta: &d.ObjectMeta, spec: &d.Spec.Template.Spec, pods: 2})
 	}
-	for _, c := range inv.CronJobs {
+	for _, c := range inv.cronJobs {
 		job := &c.Spec.JobTemplate.Spec
 		all = append(all, workload{kind: "CronJob", ObjectMeta: &c.ObjectMeta, spec: &job.Template.Spec, pods: podsOfJob(*job), overlaps: c.Spec.ConcurrencyPolicy != batchv1.ForbidConcurrent})
 	}
-	for _, j := range inv.Jobs {
+	for _, j := range inv.jobs {
 		w := workload{kind: "Job", ObjectMeta: &j.ObjectMeta, spec: &j.Spec.Template.Spec, pods: podsOfJob(j.Spec)}
 		if slices.ContainsFunc(j.Status.Conditions, func(c batchv1.JobCondition) bool {
 			return (c.Type == batchv1.JobComplete || c.Type == batchv1.JobFailed) && c.Status == corev1.ConditionTrue
@@ -107,7 +107,7 @@ func (inv *Inventory) workloads() []workload {
 		}
 		all = append(all, w)
 	}
-	for _, p := range inv.Pods {
+	for _, p := range inv.pods {
 		if !isFinished(p) {
 			all = append(all, workload{kind: "Pod", ObjectMeta: &p.ObjectMeta, spec: &p.Spec, pods: 1})
 		}

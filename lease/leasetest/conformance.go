@@ -150,7 +150,7 @@ func writeLandsAfterTimeout(t *testing.T, server Server) {
 	link := NewLink(t, server.Address)
 	direct, flaky := server.Open(t, server.Address), server.Open(t, link.Address)
 	v := put(t, flaky, held(t.Name(), "lands"))
-	link.HoldReplies()
+	link.holdReplies()
 	timeOut(t, flaky, freed(v), func() bool { return get(t, direct, v).Hold == nil })
 	link.Heal()
 	if got := get(t, flaky, v); got.Sequence != freed(v).Sequence {

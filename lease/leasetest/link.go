@@ -47,8 +47,8 @@ func NewLink(t testing.TB, address string) *Link {
 // Partition holds back both directions.
 func (l *Link) Partition() { l.set(true, true) }
 
-// HoldReplies lets requests through and holds back the answers, so that a write lands and times out.
-func (l *Link) HoldReplies() { l.set(false, true) }
+// holdReplies lets requests through and holds back the answers, so that a write lands and times out.
+func (l *Link) holdReplies() { l.set(false, true) }
 
 // Heal delivers what was held back, and all that follows.
 func (l *Link) Heal() { l.set(false, false) }

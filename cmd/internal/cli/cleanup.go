@@ -4,8 +4,6 @@ import (
 	"fmt"
 
 	"github.com/spf13/cobra"
-
-	"github.com/csi-fence/csi-fence/deploy/inject"
 )
 
 func newCleanupCommand() *cobra.Command {
@@ -24,7 +22,7 @@ The scope and failover annotations that people wrote stay.`,
 			if err != nil {
 				return err
 			}
-			removed, err := op.Cleanup(cmd.Context(), inject.WrappedLabel)
+			removed, err := op.Cleanup(cmd.Context())
 			if err != nil {
 				return err
 			}

@@ -4,7 +4,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/csi-fence/csi-fence/deploy/inject"
+	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
@@ -23,7 +23,7 @@ func cleanupLeavesNothing(s *stage) {
 		[]byte(`{"metadata":{"annotations":{"token.csi-fence.io/data":"1"}}}`), metav1.PatchOptions{}))
 	s.createPod("web/driver", "n1")
 	patched(core.Pods("web").Patch(ctx, "driver", types.MergePatchType,
-		[]byte(`{"metadata":{"labels":{"`+inject.WrappedLabel+`":"true"}}}`), metav1.PatchOptions{}))
+		[]byte(`{"metadata":{"labels":{"`+fencing.WrappedLabel+`":"true"}}}`), metav1.PatchOptions{}))
 
 	stop := s.beat("n1")
 	s.expect("cleanup", 1, "nothing was removed", "pod web/driver")

@@ -8,7 +8,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/csi-fence/csi-fence/deploy/inject"
+	"github.com/csi-fence/csi-fence/fencing"
 )
 
 // newUninstallGuardCommand is the chart's pre-delete hook, and for nobody else.
@@ -29,7 +29,7 @@ func newUninstallGuardCommand() *cobra.Command {
 
 func refuseWhileWrapped(ctx context.Context, client kubernetes.Interface) error {
 	pods, err := client.CoreV1().Pods(metav1.NamespaceAll).List(ctx, metav1.ListOptions{
-		LabelSelector: inject.WrappedLabel,
+		LabelSelector: fencing.WrappedLabel,
 		FieldSelector: "status.phase!=Succeeded,status.phase!=Failed",
 	})
 	if err != nil {
@@ -43,5 +43,5 @@ func refuseWhileWrapped(ctx context.Context, client kubernetes.Interface) error 
 		"Helm now refuses upgrades, until you `helm rollback` to the last revision in `helm history`. "+
 		"Then unwrap: empty the chart's drivers, turn off localDriver, apply `csi-fence uninject` where you used inject, "+
 		"and restart the drivers' pods. To list them: kubectl get pods -A -l %s",
-		first.Namespace, first.Name, len(pods.Items), inject.WrappedLabel)
+		first.Namespace, first.Name, len(pods.Items), fencing.WrappedLabel)
 }

@@ -9,8 +9,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/fake"
 
-	"github.com/csi-fence/csi-fence/deploy/inject"
 	"github.com/csi-fence/csi-fence/deploy/manifest"
+	"github.com/csi-fence/csi-fence/fencing"
 )
 
 const nodePlugin = `apiVersion: apps/v1
@@ -81,7 +81,7 @@ func TestInjectRefusesASidecarThatCouldNotStart(t *testing.T) {
 
 func TestUninstallIsRefusedOnlyWhileAPodIsWrapped(t *testing.T) {
 	bare := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "storage", Name: "bare"}}
-	wrapped := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "storage", Name: "disk", Labels: map[string]string{inject.WrappedLabel: "true"}}}
+	wrapped := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "storage", Name: "disk", Labels: map[string]string{fencing.WrappedLabel: "true"}}}
 	if err := refuseWhileWrapped(t.Context(), fake.NewClientset(bare)); err != nil {
 		t.Error(err)
 	}

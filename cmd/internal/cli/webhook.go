@@ -33,8 +33,8 @@ func (o *webhookOptions) run(ctx context.Context, client kubernetes.Interface, n
 	if err != nil {
 		return fmt.Errorf("--webhook-config: %w", err)
 	}
-	server := webhook.Server{Client: client, Namespace: namespace, Log: log}
-	if server.Config, err = webhook.ParseConfig(text); err != nil {
+	server, err := webhook.New(text, client, namespace, log)
+	if err != nil {
 		return fmt.Errorf("--webhook-config: %w", err)
 	}
 	listener, err := net.Listen("tcp", o.address)

@@ -20,8 +20,8 @@ import (
 	"k8s.io/utils/keymutex"
 )
 
-// Name is the driver's name in a PersistentVolume.
-const Name = "local.csi-fence.io"
+// driverName is the driver's name in a PersistentVolume.
+const driverName = "local.csi-fence.io"
 
 const (
 	pathAttribute       = "path"
@@ -37,7 +37,7 @@ type driver struct {
 }
 
 func (d *driver) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
-	return &csi.GetPluginInfoResponse{Name: Name, VendorVersion: d.Version}, nil
+	return &csi.GetPluginInfoResponse{Name: driverName, VendorVersion: d.Version}, nil
 }
 
 func (*driver) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {

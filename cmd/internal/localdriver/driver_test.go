@@ -122,7 +122,7 @@ func TestUnpublishDeletesNoData(t *testing.T) {
 }
 
 func TestARefusedRegistrationIsOfferedAgainOnANewSocket(t *testing.T) {
-	socket := filepath.Join(start(t).dir, Name+"-reg.sock")
+	socket := filepath.Join(start(t).dir, driverName+"-reg.sock")
 	kubelet := registration.NewRegistrationClient(dial(t, socket))
 	first, err := os.Stat(socket)
 	must(t, err)
@@ -135,7 +135,7 @@ func TestARefusedRegistrationIsOfferedAgainOnANewSocket(t *testing.T) {
 	})
 	info, err := kubelet.GetInfo(t.Context(), &registration.InfoRequest{}, grpc.WaitForReady(true))
 	must(t, err)
-	if info.GetName() != Name || info.GetEndpoint() != "/proxy.sock" {
+	if info.GetName() != driverName || info.GetEndpoint() != "/proxy.sock" {
 		t.Errorf("registered %v, want the proxy's socket", info)
 	}
 }

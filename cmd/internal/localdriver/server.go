@@ -75,7 +75,7 @@ func register(ctx context.Context, config Config) error {
 		attempt, failed := context.WithCancel(ctx)
 		server := grpc.NewServer()
 		registration.RegisterRegistrationServer(server, registrar{Config: config, failed: failed})
-		err := serve(attempt, server, filepath.Join(config.RegistryDir, Name+"-reg.sock"))
+		err := serve(attempt, server, filepath.Join(config.RegistryDir, driverName+"-reg.sock"))
 		failed()
 		if err != nil {
 			return fmt.Errorf("register with kubelet: %w", err)
@@ -95,7 +95,7 @@ type registrar struct {
 }
 
 func (r registrar) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
-	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: Name, Endpoint: r.RegisterAs, SupportedVersions: []string{"1.0.0"}}, nil
+	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: driverName, Endpoint: r.RegisterAs, SupportedVersions: []string{"1.0.0"}}, nil
 }
 
 func (r registrar) NotifyRegistrationStatus(_ context.Context, status *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {

@@ -67,6 +67,10 @@ func (c cluster) testAdmissionPolicy(t *testing.T) {
 	admin, n1, n10 := c.CoordinationV1().Leases(namespace), as("storage", "disk-node", "n1"), as("storage", "disk-node", "n10")
 	tenant, broad, unbound := as("tenant", "app", "n1"), as("broad", "driver", "n1"), as("storage", "disk-node", "")
 	controller, operator, reader := as(namespace, "csi-fence-controller", "n10"), as("upgrades", "plan", "n10"), as("database", "verifier", "n1")
+	leasetest.Eventually(t, "the API server has learnt of the last binding", func() bool {
+		_, err := reader.List(ctx, metav1.ListOptions{})
+		return err == nil
+	})
 	dryRun := []string{metav1.DryRunAll}
 	leasetest.Eventually(t, "the policy is in force", func() bool {
 		_, err := n1.Create(ctx, record("cluster", "", 0), metav1.CreateOptions{DryRun: dryRun})

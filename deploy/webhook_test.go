@@ -2,6 +2,7 @@ package deploy_test
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
 	"log/slog"
 	"net"
@@ -37,6 +38,11 @@ func (c cluster) startReplica(t *testing.T) int {
 		}
 	})
 	return listener.Addr().(*net.TCPAddr).Port
+}
+
+func shakesHands(port int) bool {
+	conn, err := tls.Dial("tcp", fmt.Sprint("127.0.0.1:", port), &tls.Config{InsecureSkipVerify: true})
+	return err == nil && conn.Close() == nil
 }
 
 func (c cluster) patchWebhook(t *testing.T, operation string) {
@@ -84,6 +90,8 @@ func (c cluster) testWebhook(t *testing.T) {
 	must(admit(func(pod *corev1.Pod) { pod.Labels = nil }))
 
 	first, second := c.startReplica(t), c.startReplica(t)
+	// The API server follows a change of route a moment late, so the first replica's answer can pass for the second's.
+	leasetest.Eventually(t, "both replicas have the certificate", func() bool { return shakesHands(first) && shakesHands(second) })
 	c.routeTo(t, first)
 	leasetest.Eventually(t, "the first replica wraps", wrapped)
 	c.routeTo(t, second)

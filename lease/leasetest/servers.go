@@ -56,7 +56,8 @@ func StartAPIServer(t testing.TB, flags map[string]string) *envtest.Environment 
 // The scheme is http or https; https needs certificates among the flags.
 func StartEtcd(t testing.TB, scheme string, flags ...string) string {
 	t.Helper()
-	address, peer := freeAddress(t), "http://"+freeAddress(t)
+	// A lone member has no peer to find it, so it can take any port, and race nobody for a free one.
+	address, peer := freeAddress(t), "http://127.0.0.1:0"
 	etcd := exec.Command(lookPath(t, "etcd"), append(flags,
 		"--data-dir", t.TempDir(), "--listen-client-urls", scheme+"://"+address, "--advertise-client-urls", scheme+"://"+address,
 		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer)...)

@@ -114,7 +114,7 @@ func TestABadVolumeNamesTheCause(t *testing.T) {
 func TestUnpublishDeletesNoData(t *testing.T) {
 	n := start(t)
 	must(t, os.MkdirAll(n.target+"/data", 0o750))
-	if _, err := n.NodeUnpublishVolume(t.Context(), &csi.NodeUnpublishVolumeRequest{VolumeId: "volume", TargetPath: n.target}); err == nil {
+	if _, err := n.NodeUnpublishVolume(t.Context(), &csi.NodeUnpublishVolumeRequest{VolumeId: "volume", TargetPath: n.target}, grpc.WaitForReady(true)); err == nil {
 		t.Error("unpublished a target that has files in it")
 	}
 	_, err := os.Stat(n.target + "/data")

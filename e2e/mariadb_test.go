@@ -6,6 +6,7 @@ import (
 	"bufio"
 	"context"
 	"fmt"
+	"io"
 	"os/exec"
 	"strings"
 	"sync"
@@ -13,13 +14,12 @@ import (
 	"testing"
 	"time"
 
-	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"github.com/csi-fence/csi-fence/e2e/internal/writelog"
 )
 
 // A mariadbLoad inserts numbered rows through any server of one app that will have them.
 type mariadbLoad struct {
-	stop     func()
-	sessions sync.Map // by address
+	*sessions
 
 	sent         atomic.Int64
 	mu           sync.Mutex
@@ -34,52 +34,27 @@ func mariadb(ctx context.Context, address string, args ...string) *exec.Cmd {
 }
 
 func (v *volume) startMariaDBLoad(t testing.TB) *mariadbLoad {
-	ctx, cancel := context.WithCancel(t.Context())
-	var running sync.WaitGroup
-	l := &mariadbLoad{stop: func() { cancel(); running.Wait() }}
-	t.Cleanup(l.stop)
-	running.Go(func() {
-		for ; ctx.Err() == nil; time.Sleep(500 * time.Millisecond) {
-			pods, err := v.site.CoreV1().Pods(namespace).List(ctx, meta.ListOptions{LabelSelector: "app=" + v.name})
-			if err != nil {
-				continue
-			}
-			for _, pod := range pods.Items {
-				if address := pod.Status.PodIP; address != "" {
-					if _, open := l.sessions.LoadOrStore(address, true); !open {
-						running.Go(func() { l.insert(ctx, address) })
-					}
-				}
-			}
-		}
-	})
+	l := &mariadbLoad{}
+	l.sessions = v.keepSessions(t, l.insert)
 	return l
 }
 
 // insert holds one session until it breaks, or for a few seconds: one to a node that lost power would hang.
-func (l *mariadbLoad) insert(ctx context.Context, address string) {
-	defer l.sessions.Delete(address)
+func (l *mariadbLoad) insert(ctx context.Context, _ writelog.Writer, address string) {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	cmd := mariadb(ctx, address)
-	statements, _ := cmd.StdinPipe() // these fail only as Start does
-	replies, _ := cmd.StdoutPipe()
-	if cmd.Start() != nil {
-		return
-	}
-	defer cmd.Wait() //nolint:errcheck // sessions are meant to break
-	defer statements.Close()
-	fmt.Fprintln(statements, "create table if not exists writes (id bigint primary key) engine innodb;")
-	for lines := bufio.NewScanner(replies); ; time.Sleep(50 * time.Millisecond) {
+	const opening = "create table if not exists writes (id bigint primary key) engine innodb;\n"
+	converse(mariadb(ctx, address), opening, func(statements io.Writer, replies *bufio.Scanner) bool {
 		id := l.sent.Add(1)
 		// The client stops at the first error, so an answer to the second statement acknowledges the first.
-		if fmt.Fprintf(statements, "insert into writes values (%d); select 1;\n", id); !lines.Scan() {
-			return
+		if fmt.Fprintf(statements, "insert into writes values (%d); select 1;\n", id); !replies.Scan() {
+			return false
 		}
 		l.mu.Lock()
+		defer l.mu.Unlock()
 		l.acknowledged, l.lastServer = append(l.acknowledged, id), address
-		l.mu.Unlock()
-	}
+		return true
+	})
 }
 
 func (l *mariadbLoad) count() int {

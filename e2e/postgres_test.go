@@ -8,6 +8,7 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
+	"io"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -17,7 +18,6 @@ import (
 	"time"
 
 	core "k8s.io/api/core/v1"
-	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/e2e/internal/writelog"
 )
@@ -39,42 +39,16 @@ func withWriter(pod *core.Pod) {
 
 // A load inserts rows through every server of one app that will have it, and remembers those that were acknowledged.
 type load struct {
+	*sessions
 	volume *volume
-	stop   func()
 
 	mu           sync.Mutex
 	acknowledged writelog.Log
-	sessions     map[writelog.Writer]context.CancelFunc
-	addresses    map[writelog.Writer]string
 }
 
 func (v *volume) startLoad(t testing.TB) *load {
-	ctx, cancel := context.WithCancel(t.Context())
-	var running sync.WaitGroup
-	l := &load{volume: v, sessions: map[writelog.Writer]context.CancelFunc{}, addresses: map[writelog.Writer]string{}}
-	l.stop = func() {
-		cancel()
-		running.Wait()
-	}
-	t.Cleanup(l.stop)
-	running.Go(func() {
-		for ; ctx.Err() == nil; time.Sleep(300 * time.Millisecond) {
-			pods, err := v.site.CoreV1().Pods(namespace).List(ctx, meta.ListOptions{LabelSelector: "app=" + v.name})
-			if err != nil {
-				continue // sessions outlast an outage of the API server
-			}
-			l.mu.Lock()
-			for _, pod := range pods.Items {
-				server := writelog.Writer{Pod: pod.Name, UID: string(pod.UID), Node: pod.Spec.NodeName}
-				if pod.Status.PodIP != "" && l.sessions[server] == nil {
-					session, hangUp := context.WithCancel(ctx)
-					l.sessions[server], l.addresses[server] = hangUp, pod.Status.PodIP
-					running.Go(func() { l.insert(session, server, pod.Status.PodIP) })
-				}
-			}
-			l.mu.Unlock()
-		}
-	})
+	l := &load{volume: v}
+	l.sessions = v.keepSessions(t, l.insert)
 	return l
 }
 
@@ -87,41 +61,19 @@ func psql(ctx context.Context, address string, args ...string) *exec.Cmd {
 
 // insert holds one session until it breaks.
 func (l *load) insert(ctx context.Context, server writelog.Writer, address string) {
-	defer func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.sessions[server]()
-		delete(l.sessions, server)
-	}()
-	cmd := psql(ctx, address)
-	statements, _ := cmd.StdinPipe() // these fail only as Start does
-	replies, _ := cmd.StdoutPipe()
-	if cmd.Start() != nil {
-		return
-	}
-	defer cmd.Wait() //nolint:errcheck // sessions are meant to break
-	defer statements.Close()
-	for lines := bufio.NewScanner(replies); ; time.Sleep(50 * time.Millisecond) {
+	converse(psql(ctx, address), "", func(statements io.Writer, replies *bufio.Scanner) bool {
 		row := writelog.Entry{Writer: server, UnixNano: time.Now().UnixNano()}
 		// A pod's address is used again by later pods, so each server vouches for its own name.
 		fmt.Fprintf(statements, "insert into writes select %d, '%s', '%s', '%s' where current_setting('cluster_name') = '%[3]s';\n",
 			row.UnixNano, row.Pod, row.UID, row.Node)
-		if !lines.Scan() || lines.Text() != "INSERT 0 1" {
-			return
+		if !replies.Scan() || replies.Text() != "INSERT 0 1" {
+			return false
 		}
 		l.mu.Lock()
+		defer l.mu.Unlock()
 		l.acknowledged = append(l.acknowledged, row)
-		l.mu.Unlock()
-	}
-}
-
-// hangUp ends the session that keeps a terminating server from shutting down.
-func (l *load) hangUp(server writelog.Writer) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if hangUp := l.sessions[server]; hangUp != nil {
-		hangUp()
-	}
+		return true
+	})
 }
 
 func (l *load) history() writelog.Log {

@@ -10,6 +10,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/csi-fence/csi-fence/e2e/internal/plugin"
 )
 
 // Method is a call that names a volume.
@@ -32,12 +34,11 @@ type Call struct {
 
 // Driver is one node's CSI driver, in this process.
 type Driver struct {
-	csi.UnimplementedIdentityServer
-	csi.UnimplementedNodeServer
+	plugin.Identity
 	Script[Call]
 
-	Name, Node, Socket string
-	Storage            *Storage
+	Socket  string
+	Storage *Storage
 
 	server *grpc.Server
 }
@@ -75,30 +76,9 @@ func (d *Driver) intercept(ctx context.Context, request any, info *grpc.UnarySer
 	return reply, err
 }
 
-// GetPluginInfo implements csi.IdentityServer.
-func (d *Driver) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
-	return &csi.GetPluginInfoResponse{Name: d.Name, VendorVersion: "test"}, nil
-}
-
-// GetPluginCapabilities implements csi.IdentityServer.
-func (d *Driver) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
-	return &csi.GetPluginCapabilitiesResponse{}, nil
-}
-
-// Probe implements csi.IdentityServer.
-func (d *Driver) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeResponse, error) {
-	return &csi.ProbeResponse{}, nil
-}
-
-// NodeGetInfo implements csi.NodeServer.
-func (d *Driver) NodeGetInfo(context.Context, *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
-	return &csi.NodeGetInfoResponse{NodeId: d.Node}, nil
-}
-
 // NodeGetCapabilities implements csi.NodeServer.
 func (d *Driver) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
-	stages := &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME}}
-	return &csi.NodeGetCapabilitiesResponse{Capabilities: []*csi.NodeServiceCapability{{Type: stages}}}, nil
+	return plugin.Capabilities(csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME), nil
 }
 
 var errMissing = status.Error(codes.InvalidArgument, "a required field is missing")

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"slices"
 	"time"
+
+	"github.com/csi-fence/csi-fence/e2e/internal/plugin"
 )
 
 // Node is one machine: kubelet, proxy and driver, with all their files in one directory.
@@ -25,7 +27,7 @@ func NewNode(dir, name, driver string, storage *Storage) (*Node, error) {
 	n := &Node{
 		Name: name, Dir: dir, StateDir: in("state"),
 		Kubelet: Kubelet{Dir: in("kubelet"), Cgroups: in("cgroup"), Driver: driver, Socket: in("proxy.sock")},
-		Driver:  &Driver{Name: driver, Node: dir, Socket: in("driver.sock"), Storage: storage},
+		Driver:  &Driver{Identity: plugin.Identity{Name: driver, Node: dir}, Socket: in("driver.sock"), Storage: storage},
 	}
 	return n, errors.Join(
 		os.MkdirAll(in("kubelet"), 0o750), os.MkdirAll(in("cgroup/kubepods"), 0o750), os.WriteFile(in("cgroup/cgroup.controllers"), nil, 0o600))

@@ -16,15 +16,15 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/csi-fence/csi-fence/e2e/internal/plugin"
 )
 
 // Driver serves a volume from Directories if it has a directory there, and otherwise from Images.
 type Driver struct {
-	csi.UnimplementedIdentityServer
-	csi.UnimplementedNodeServer
+	plugin.Identity
 
-	Name, Node string
-	Stages     bool
+	Stages bool
 	// Directories has one directory for each directory volume, named by its ID.
 	Directories string
 	// Images has one file for each ext4, XFS or raw volume, named by its ID and ImageSuffix.
@@ -57,40 +57,13 @@ func serve(ctx context.Context, server *grpc.Server, socket string) error {
 	return server.Serve(listener)
 }
 
-// GetPluginInfo implements csi.IdentityServer.
-func (d *Driver) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
-	return &csi.GetPluginInfoResponse{Name: d.Name, VendorVersion: "test"}, nil
-}
-
-// GetPluginCapabilities implements csi.IdentityServer.
-func (d *Driver) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
-	return &csi.GetPluginCapabilitiesResponse{}, nil
-}
-
-// Probe implements csi.IdentityServer.
-func (d *Driver) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeResponse, error) {
-	return &csi.ProbeResponse{}, nil
-}
-
-// NodeGetInfo implements csi.NodeServer.
-func (d *Driver) NodeGetInfo(context.Context, *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
-	return &csi.NodeGetInfoResponse{NodeId: d.Node}, nil
-}
-
 // NodeGetCapabilities implements csi.NodeServer.
 func (d *Driver) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
-	response := &csi.NodeGetCapabilitiesResponse{}
-	if d.Stages {
-		// Drivers that stage tend to have the second capability too, which changes the access modes that kubelet sends.
-		for _, call := range []csi.NodeServiceCapability_RPC_Type{
-			csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME, csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
-		} {
-			response.Capabilities = append(response.Capabilities, &csi.NodeServiceCapability{
-				Type: &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: call}},
-			})
-		}
+	if !d.Stages {
+		return plugin.Capabilities(), nil
 	}
-	return response, nil
+	// Drivers that stage tend to have the second capability too, which changes the access modes that kubelet sends.
+	return plugin.Capabilities(csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME, csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER), nil
 }
 
 // NodeStageVolume implements csi.NodeServer.

@@ -12,8 +12,6 @@ import (
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 )
 
-const localDriver = "local.csi-fence.io"
-
 func retainCommand(pv *corev1.PersistentVolume) []string {
 	return []string{"kubectl", "patch", "pv", pv.Name, "-p", `{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}`}
 }

@@ -142,7 +142,6 @@ func checkHold(f *findings, c Claim, drained string) {
 }
 
 func checkNote(f *findings, node, volume string, note lease.Note) {
-	detail := suffix(note.Detail)
 	switch note.Kind {
 	case lease.NoteWaiting:
 		waiting := f.add(Warning, "waiting", "%s on node %s waits for volume %s", podText(note.Pod), node, volume)
@@ -152,14 +151,6 @@ func checkNote(f *findings, node, volume string, note lease.Note) {
 	case lease.NoteTwoWriters:
 		f.add(Problem, "two-writers", "volume %s has two writers: %s on node %s has no token", volume, podText(note.Pod), node)
 	default:
-		f.add(Problem, Code(note.Kind), "node %s reports volume %s as %s%s", node, volume, note.Kind, detail)
+		f.add(Problem, Code(note.Kind), "node %s reports volume %s as %s%s", node, volume, note.Kind, suffix(note.Detail))
 	}
-}
-
-// suffix returns a detail as the end of a sentence.
-func suffix(detail string) string {
-	if detail == "" {
-		return ""
-	}
-	return ": " + strings.TrimSuffix(detail, ".")
 }

@@ -17,9 +17,6 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-// parallelWrites is how many requests a command that writes many objects has under way.
-const parallelWrites = 16
-
 // Removed counts what Cleanup took away.
 type Removed struct {
 	Records, Taints, Annotated int
@@ -74,10 +71,6 @@ func (c *Client) needUnwrapped(ctx context.Context) error {
 	return nil
 }
 
-func isFinished(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-}
-
 func (c *Client) removeRecords(ctx context.Context, kind lease.Kind) (int, error) {
 	found, err := c.Store.List(ctx, lease.Filter{Kind: kind})
 	if err != nil {
@@ -127,13 +120,4 @@ func (c *Client) removeMirror(ctx context.Context) (int, error) {
 	}
 	edits := mirror.Removal(claims, pods)
 	return len(edits), forEach(ctx, edits, func(ctx context.Context, edit mirror.Edit) error { return edit.Apply(ctx, c.Kube) })
-}
-
-func forEach[T any](ctx context.Context, items []T, do func(context.Context, T) error) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(parallelWrites)
-	for _, item := range items {
-		group.Go(func() error { return do(ctx, item) })
-	}
-	return group.Wait()
 }

@@ -11,19 +11,13 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/records"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-const (
-	pageSize     = 2000
-	pollInterval = 250 * time.Millisecond
-)
+const pollInterval = 250 * time.Millisecond
 
 var errNoKubernetes = errors.New("this needs Kubernetes, and there is no kubeconfig: pass --kubeconfig")
 
@@ -60,33 +54,3 @@ func (c *Client) snapshot(ctx context.Context) (records.Snapshot, error) {
 
 // looksSilent compares the node's clock with ours, so it is for display alone.
 func (c *Client) looksSilent(n lease.Node) bool { return c.Now().Sub(n.RenewedAt) > n.SilentAfter() }
-
-// list reads every page of a list of T.
-func list[T any, L runtime.Object](ctx context.Context, page func(context.Context, metav1.ListOptions) (L, error), options metav1.ListOptions) ([]*T, error) {
-	var items []*T
-	options.Limit = pageSize
-	for {
-		got, err := page(ctx, options)
-		if err != nil {
-			return nil, err
-		}
-		err = meta.EachListItem(got, func(item runtime.Object) error {
-			items = append(items, any(item).(*T))
-			return nil
-		})
-		if err != nil {
-			return nil, err
-		}
-		if options.Continue, err = meta.NewAccessor().Continue(got); err != nil || options.Continue == "" {
-			return items, err
-		}
-	}
-}
-
-// listInto returns a function for an errgroup, which stores every T in items.
-func listInto[T any, L runtime.Object](ctx context.Context, items *[]*T, page func(context.Context, metav1.ListOptions) (L, error)) func() error {
-	return func() (err error) {
-		*items, err = list[T](ctx, page, metav1.ListOptions{})
-		return err
-	}
-}

@@ -137,22 +137,6 @@ func (c *Client) lookAround(ctx context.Context, s *situation) (unseen []string,
 	return unseen, nil
 }
 
-func byName[T metav1.Object](objects []T) map[string]T {
-	named := make(map[string]T, len(objects))
-	for _, object := range objects {
-		named[object.GetName()] = object
-	}
-	return named
-}
-
-// find returns the first match, or nil.
-func find[T any](objects []*T, match func(*T) bool) *T {
-	if i := slices.IndexFunc(objects, match); i >= 0 {
-		return objects[i]
-	}
-	return nil
-}
-
 // use is one of the pod's claims.
 type use struct {
 	rules.ClaimUse
@@ -212,7 +196,3 @@ func (s *situation) tokenAndAge(c Claim) string {
 
 // kubectl returns the words of a command in the pod's namespace.
 func (s *situation) kubectl(words ...string) []string { return kubectlIn(s.pod.Namespace, words...) }
-
-func kubectlIn(namespace string, words ...string) []string {
-	return slices.Concat([]string{"kubectl", "-n", namespace}, words)
-}

@@ -1,12 +1,10 @@
 package admin
 
 import (
-	"slices"
 	"strings"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 	"github.com/csi-fence/csi-fence/lease"
@@ -99,15 +97,6 @@ func (s *situation) stuckRollout(holder *corev1.Pod) *appsv1.Deployment {
 	return nil
 }
 
-func controllerOf[T metav1.Object](object metav1.Object, candidates []T) (none T) {
-	if owner := metav1.GetControllerOf(object); owner != nil {
-		if i := slices.IndexFunc(candidates, func(candidate T) bool { return candidate.GetName() == owner.Name }); i >= 0 {
-			return candidates[i]
-		}
-	}
-	return none
-}
-
 // explainLostHolder lists the evidence that would free a volume whose proxy does not answer.
 func (s *situation) explainLostHolder(f *findings, c Claim) {
 	node := c.Holder.Node
@@ -169,13 +158,6 @@ func (s *situation) explainTrouble(f *findings, u use) {
 				then("Find the driver's pod there, and read its logs:", "kubectl", "get", "pods", "-A", "--field-selector", "spec.nodeName="+note.Node)
 		}
 	}
-}
-
-func podText(pod lease.Pod) string {
-	if pod.UID == "" {
-		return "a pod"
-	}
-	return "pod " + pod.String()
 }
 
 func (s *situation) explainDamage(f *findings, c Claim) {

@@ -114,22 +114,6 @@ func (s *situation) explainPath(f *findings, u use) {
 		then(fmt.Sprintf("On node %s, see what is there, and mount the disk again. kubelet retries within 2 minutes.", node), "findmnt", "--target", path)
 }
 
-// directoryOf returns the path on the node that a PV stands for, or "".
-func directoryOf(pv *corev1.PersistentVolume) string {
-	switch {
-	case pv == nil:
-		return ""
-	case pv.Spec.HostPath != nil:
-		return pv.Spec.HostPath.Path
-	case pv.Spec.Local != nil:
-		return pv.Spec.Local.Path
-	case pv.Spec.CSI != nil && pv.Spec.CSI.Driver == localDriver:
-		return pv.Spec.CSI.VolumeAttributes["path"]
-	default:
-		return ""
-	}
-}
-
 func (s *situation) explainOwnProxy(f *findings, u use) {
 	for _, p := range s.proxies {
 		if p.Node == s.pod.Spec.NodeName && p.Driver == u.Claim.Driver && (p.State == Silent || p.State == Stopped) && s.nodeTrouble(p.Node) == "" {

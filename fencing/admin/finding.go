@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/duration"
+
+	"github.com/csi-fence/csi-fence/lease"
 )
 
 // Severity is how much a finding matters.
@@ -79,3 +81,22 @@ func shellLine(words ...string) string {
 }
 
 func elapsed(since, now time.Time) string { return duration.HumanDuration(max(0, now.Sub(since))) }
+
+func kubectlIn(namespace string, words ...string) []string {
+	return slices.Concat([]string{"kubectl", "-n", namespace}, words)
+}
+
+// suffix returns a detail as the end of a sentence.
+func suffix(detail string) string {
+	if detail == "" {
+		return ""
+	}
+	return ": " + strings.TrimSuffix(detail, ".")
+}
+
+func podText(pod lease.Pod) string {
+	if pod.UID == "" {
+		return "a pod"
+	}
+	return "pod " + pod.String()
+}

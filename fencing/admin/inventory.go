@@ -76,7 +76,7 @@ func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(an
 	if strings.Contains(group, ".") && group != storagev1.GroupName {
 		return nil
 	}
-	from := source{inv: inv, kind: kind.Kind, namespace: namespace, decode: decode}
+	from := incoming{inv: inv, kind: kind.Kind, namespace: namespace, decode: decode}
 	adders := map[string]func() error{
 		"Deployment":            adder(from, &inv.deployments),
 		"StatefulSet":           adder(from, &inv.statefulSets),
@@ -86,8 +86,8 @@ func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(an
 		"Job":                   adder(from, &inv.jobs),
 		"Pod":                   adder(from, &inv.pods),
 		"PersistentVolumeClaim": adder(from, &inv.claims),
-		"PersistentVolume":      adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.pvs),
-		"StorageClass":          adder(source{inv: inv, kind: kind.Kind, decode: decode}, &inv.classes),
+		"PersistentVolume":      adder(incoming{inv: inv, kind: kind.Kind, decode: decode}, &inv.pvs),
+		"StorageClass":          adder(incoming{inv: inv, kind: kind.Kind, decode: decode}, &inv.classes),
 	}
 	if add, known := adders[kind.Kind]; known {
 		return add()
@@ -99,7 +99,8 @@ func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(an
 	return nil
 }
 
-type source struct {
+// incoming is an object on its way from a file into the inventory.
+type incoming struct {
 	inv             *Inventory
 	kind, namespace string
 	decode          func(any) error
@@ -108,7 +109,7 @@ type source struct {
 func adder[T any, P interface {
 	*T
 	metav1.Object
-}](from source, objects *[]P) func() error {
+}](from incoming, objects *[]P) func() error {
 	return func() error {
 		object := P(new(T))
 		if err := cmp.Or(from.decode(object), checkSpelling(object)); err != nil {

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
@@ -92,12 +91,6 @@ func (c *Client) PlanRelease(ctx context.Context, order ReleaseOrder) (*ReleaseP
 
 func errNodeIsOn(node string) error {
 	return fmt.Errorf("node %s is not off: its proxy's heartbeat moves. Repeat this without --node-is-off, and the proxy will stop the writer first", node)
-}
-
-func isReady(node *corev1.Node) bool {
-	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
-	})
 }
 
 func (c *Client) caller(ctx context.Context, fallback string) string {

@@ -177,45 +177,45 @@ func lateWriteIsCancelled(t *testing.T, server Server) {
 	wantConflict(t, <-late)
 }
 
-// mirror is what a follower knows.
-type mirror struct {
+// view is what a follower knows.
+type view struct {
 	mu        sync.Mutex
 	records   map[lease.Name]lease.Revision
 	snapshots int
 }
 
-func follow(t *testing.T, store lease.Store, filter lease.Filter) *mirror {
-	m := &mirror{}
+func follow(t *testing.T, store lease.Store, filter lease.Filter) *view {
+	seen := &view{}
 	var follower sync.WaitGroup
 	t.Cleanup(follower.Wait)
 	follower.Go(func() {
 		lease.Follow(t.Context(), store, filter, func(change lease.Change) {
-			m.mu.Lock()
-			defer m.mu.Unlock()
+			seen.mu.Lock()
+			defer seen.mu.Unlock()
 			if change.Snapshot {
-				m.records = map[lease.Name]lease.Revision{}
-				m.snapshots++
+				seen.records = map[lease.Name]lease.Revision{}
+				seen.snapshots++
 			}
 			for _, r := range change.Records {
-				if m.records[r.Name] = r.Revision; !r.Exists() {
-					delete(m.records, r.Name)
+				if seen.records[r.Name] = r.Revision; !r.Exists() {
+					delete(seen.records, r.Name)
 				}
 			}
 		}, func(error) {})
 	})
-	return m
+	return seen
 }
 
-func (m *mirror) await(t *testing.T, snapshots int, volumes ...lease.Volume) {
+func (seen *view) await(t *testing.T, snapshots int, volumes ...lease.Volume) {
 	t.Helper()
 	want := map[lease.Name]lease.Revision{}
 	for _, v := range volumes {
 		want[v.Name()] = v.Revision
 	}
 	Eventually(t, fmt.Sprintf("the watch shows %v", want), func() bool {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		return m.snapshots >= snapshots && maps.Equal(m.records, want)
+		seen.mu.Lock()
+		defer seen.mu.Unlock()
+		return seen.snapshots >= snapshots && maps.Equal(seen.records, want)
 	})
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"os"
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -68,25 +67,23 @@ func (o *auditOptions) inventory(cmd *cobra.Command) (*admin.Inventory, error) {
 	}
 	var inventory admin.Inventory
 	for _, name := range o.files {
-		if err := o.addFile(&inventory, name, cmd.InOrStdin()); err != nil {
+		if err := o.addFile(cmd, &inventory, name); err != nil {
 			return nil, err
 		}
 	}
 	return &inventory, nil
 }
 
-func (o *auditOptions) addFile(inventory *admin.Inventory, name string, in io.Reader) error {
+func (o *auditOptions) addFile(cmd *cobra.Command, inventory *admin.Inventory, name string) error {
+	input, err := openInput(cmd, name)
+	if err != nil {
+		return err
+	}
+	defer input.Close()
 	if name == "-" {
 		name = "standard input"
-	} else {
-		file, err := os.Open(name)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		in = file
 	}
-	file, err := manifest.Read(in)
+	file, err := manifest.Read(input)
 	if err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}

@@ -1,5 +1,11 @@
 package cli
 
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
 // choice is a flag that takes one of a few words.
 type choice[T ~string] struct {
 	value *T
@@ -18,4 +24,14 @@ func (c choice[T]) Type() string { return "string" }
 func (c choice[T]) Set(text string) (err error) {
 	*c.value, err = c.parse(text)
 	return err
+}
+
+// oneOf reads any of these words, in any letter case.
+func oneOf[T ~string](known ...T) func(string) (T, error) {
+	return func(text string) (T, error) {
+		if value := T(strings.ToLower(text)); slices.Contains(known, value) {
+			return value, nil
+		}
+		return "", fmt.Errorf("%q is not one of %v", text, known)
+	}
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/csi-fence/csi-fence/fencing/admin"
 )
 
-// widestProse is where sentences wrap on a wide terminal. Commands never do, so that they can be pasted.
+// widestProse is where sentences fold on a wide terminal. Commands never do, so that they can be pasted.
 const widestProse = 120
 
 var severityColours = map[admin.Severity]colour{admin.Problem: red, admin.Warning: yellow}
@@ -24,9 +24,9 @@ func writeFindings(w io.Writer, findings []admin.Finding) {
 			fmt.Fprintln(w)
 		}
 		label := string(finding.Severity) + ":"
-		fmt.Fprintln(w, severityColours[finding.Severity].paint(w, label), wrapped(w, finding.Message, len(label)+1, "  "))
+		fmt.Fprintln(w, severityColours[finding.Severity].paint(w, label), folded(w, finding.Message, len(label)+1, "  "))
 		for _, step := range finding.Next {
-			fmt.Fprintln(w, "  -", wrapped(w, step.Text, len("  - "), "    "))
+			fmt.Fprintln(w, "  -", folded(w, step.Text, len("  - "), "    "))
 			switch {
 			case step.Manifest != "":
 				// Not indented, since a shell finds the end of a here-document only at the start of a line.
@@ -38,9 +38,9 @@ func writeFindings(w io.Writer, findings []admin.Finding) {
 	}
 }
 
-// wrapped breaks text that starts at a column into lines, and indents those after the first.
+// folded breaks text that starts at a column into lines, and indents those after the first.
 // In a pipe a sentence stays on one line, where grep can find it.
-func wrapped(w io.Writer, text string, column int, indent string) string {
+func folded(w io.Writer, text string, column int, indent string) string {
 	width := math.MaxInt
 	if file, ok := w.(*os.File); ok {
 		if columns, _, err := term.GetSize(int(file.Fd())); err == nil && columns > 0 {

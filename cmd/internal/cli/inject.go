@@ -3,11 +3,9 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"os"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"golang.org/x/term"
 
 	"github.com/csi-fence/csi-fence/deploy/inject"
 	"github.com/csi-fence/csi-fence/deploy/manifest"
@@ -38,11 +36,8 @@ func (o *injectOptions) addFlags(flags *pflag.FlagSet) {
 	flags.Int32Var(&sidecar.MetricsPort, "metrics-port", 0, "port for the proxy's metrics and health (default none)")
 	flags.StringArrayVar(&sidecar.ProxyArgs, "proxy-arg", nil, "a further flag for the proxy, as --proxy-arg=--log-level=debug (repeatable)")
 
-	flags.Var(newChoice(&o.store, kubeStore, parseStoreKind), "store", "where records are kept: kube or etcd")
-	flags.StringVar(&sidecar.LeaseNamespace, "lease-namespace", "csi-fence-system", "namespace of csi-fence's Leases")
-	flags.StringSliceVar(&o.etcd.Endpoints, "etcd-endpoints", nil, "URLs of the etcd store")
+	addStoreFlags(flags, &o.store, &sidecar.LeaseNamespace, &o.etcd.Endpoints, &o.etcd.Username)
 	flags.StringVar(&o.etcd.Prefix, "etcd-prefix", "", "key prefix in the etcd store, if not the proxy's default")
-	flags.StringVar(&o.etcd.Username, "etcd-username", "", "user name for etcd")
 	flags.StringVar(&o.etcd.Secret, "etcd-secret", "", "Secret in the driver's namespace with the credentials for etcd")
 	flags.StringVar(&o.etcd.CACert, "etcd-cacert", "", "key in --etcd-secret of the CA bundle")
 	flags.StringVar(&o.etcd.Cert, "etcd-cert", "", "key in --etcd-secret of the client certificate")
@@ -93,60 +88,4 @@ func checkProxyArgs(args []string) error {
 		return fmt.Errorf("%q is no flag: write --proxy-arg=--NAME=VALUE", flags.Arg(0))
 	}
 	return nil
-}
-
-func newUninjectCommand() *cobra.Command {
-	var input filterInput
-	cmd := &cobra.Command{
-		Use:   "uninject [-f FILE]",
-		Short: "Take the proxy out of a CSI driver's manifests",
-		Long:  "Print the manifests as they were before inject, without the RBAC that it added. Nothing is sent to a cluster.",
-		Example: `  csi-fence uninject -f wrapped.yaml | kubectl apply -f -
-  kubectl -n kube-system get daemonset csi-nfs-node -o yaml | csi-fence uninject | kubectl replace -f -`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return input.filter(cmd, inject.Uninject) },
-	}
-	input.addFlags(cmd.Flags())
-	return cmd
-}
-
-// filterInput is the file that inject and uninject read.
-type filterInput struct{ filenames []string }
-
-func (f *filterInput) addFlags(flags *pflag.FlagSet) {
-	flags.StringArrayVarP(&f.filenames, "filename", "f", nil, "file to read, or - for standard input (the default)")
-}
-
-func (f *filterInput) read(cmd *cobra.Command) (manifest.File, error) {
-	switch {
-	case len(f.filenames) > 1:
-		return nil, errors.New("-f takes one file: run the command once for each")
-	case len(f.filenames) == 0 && cmd.InOrStdin() == os.Stdin && term.IsTerminal(int(os.Stdin.Fd())):
-		return nil, errors.New("no input: name a file with -f, or pipe the manifests in")
-	case len(f.filenames) == 0 || f.filenames[0] == "-":
-		return manifest.Read(cmd.InOrStdin())
-	}
-	input, err := os.Open(f.filenames[0])
-	if err != nil {
-		return nil, err
-	}
-	defer input.Close()
-	return manifest.Read(input)
-}
-
-// filter prints all or nothing, since its output is usually piped into kubectl.
-func (f *filterInput) filter(cmd *cobra.Command, change func(manifest.File) (inject.Result, error)) error {
-	file, err := f.read(cmd)
-	if err != nil {
-		return err
-	}
-	result, err := change(file)
-	if err != nil {
-		return err
-	}
-	for _, warning := range result.Warnings {
-		fmt.Fprintln(cmd.ErrOrStderr(), "warning:", warning)
-	}
-	_, err = cmd.OutOrStdout().Write(result.Text)
-	return err
 }

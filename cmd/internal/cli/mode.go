@@ -63,16 +63,12 @@ The mode overrides each proxy's --mode until "default" removes it.`,
 func warnOfWaiters(cmd *cobra.Command, op *operator, driver string) error {
 	pods, err := op.Waiting(cmd.Context(), driver)
 	for _, pod := range pods {
-		warn(cmd, []string{pod + " waits for a volume, and will mount it beside its holder. That can corrupt it."})
+		warn(cmd, pod+" waits for a volume, and will mount it beside its holder. That can corrupt it.")
 	}
 	if len(pods) > 0 && isTerminal(cmd.InOrStdin()) && !confirmed(cmd.Context(), cmd.InOrStdin(), cmd.ErrOrStderr()) {
 		return errors.New("the mode is unchanged")
 	}
 	return err
-}
-
-func addTimeoutFlag(cmd *cobra.Command, limit *time.Duration, what string) {
-	cmd.Flags().DurationVar(limit, "timeout", 2*time.Minute, "how long to wait for "+what+"; 0 waits for ever")
 }
 
 func modeReport(mode lease.Mode, driver string) string {

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,46 +20,8 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-// The exit codes of the commands that answer a question.
-const (
-	exitNo           = 1
-	exitCouldNotTell = 2
-)
-
 // wallClock is where ages and timestamps come from. Tests stop it.
 var wallClock = time.Now
-
-func couldNotTell(err error) error {
-	return exitError{code: exitCouldNotTell, cause: fmt.Errorf("could not tell: %w", err)}
-}
-
-// answer is the result of a command that has printed its answer, or failed to.
-func answer(yes bool, printErr error) error {
-	switch {
-	case printErr != nil:
-		return couldNotTell(printErr)
-	case !yes:
-		return exitError{code: exitNo}
-	default:
-		return nil
-	}
-}
-
-// answersByExitCode keeps a mistyped command line from passing for the answer "no".
-func answersByExitCode(cmd *cobra.Command) *cobra.Command {
-	misused := func(err error) error {
-		if err == nil {
-			return nil
-		}
-		return exitError{code: exitCouldNotTell, cause: err}
-	}
-	checkArgs := cmd.Args
-	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return misused(err) })
-	cmd.Args = func(cmd *cobra.Command, args []string) error {
-		return misused(cmp.Or(checkArgs(cmd, args), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()))
-	}
-	return cmd
-}
 
 // operatorOptions are the flags of the commands that people run, as kubectl spells them.
 type operatorOptions struct {
@@ -91,6 +52,10 @@ func (o *operatorOptions) addNamespaceFlag(cmd *cobra.Command) {
 
 func (o *operatorOptions) addAllNamespacesFlag(cmd *cobra.Command) {
 	cmd.Flags().BoolVarP(&o.allNamespaces, "all-namespaces", "A", false, "look in every namespace")
+}
+
+func addTimeoutFlag(cmd *cobra.Command, limit *time.Duration, what string) {
+	cmd.Flags().DurationVar(limit, "timeout", 2*time.Minute, "how long to wait for "+what+"; 0 waits for ever")
 }
 
 func (o *operatorOptions) clientConfig() clientcmd.ClientConfig {
@@ -177,34 +142,4 @@ func progressTo(w io.Writer) func(string) {
 		}
 		last = message
 	}
-}
-
-// impatientStore gives up on a request that takes too long. A store on its own waits for as long as it is let.
-type impatientStore struct {
-	lease.Store
-	timeout time.Duration
-}
-
-func (s impatientStore) Get(ctx context.Context, name lease.Name) (lease.Record, error) {
-	ctx, cancel := context.WithTimeout(ctx, s.timeout)
-	defer cancel()
-	return s.Store.Get(ctx, name)
-}
-
-func (s impatientStore) List(ctx context.Context, filter lease.Filter) ([]lease.Record, error) {
-	ctx, cancel := context.WithTimeout(ctx, s.timeout)
-	defer cancel()
-	return s.Store.List(ctx, filter)
-}
-
-func (s impatientStore) Swap(ctx context.Context, next lease.Record) (lease.Revision, error) {
-	ctx, cancel := context.WithTimeout(ctx, s.timeout)
-	defer cancel()
-	return s.Store.Swap(ctx, next)
-}
-
-func (s impatientStore) Delete(ctx context.Context, name lease.Name, revision lease.Revision) error {
-	ctx, cancel := context.WithTimeout(ctx, s.timeout)
-	defer cancel()
-	return s.Store.Delete(ctx, name, revision)
 }

@@ -1,12 +1,10 @@
 package cli
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -29,17 +27,12 @@ const (
 )
 
 func (f *outputFormat) addFlag(cmd *cobra.Command, more ...outputFormat) {
+	formats := append(more, outputJSON, outputYAML)
 	var known []string
-	for _, format := range append(more, outputJSON, outputYAML) {
+	for _, format := range formats {
 		known = append(known, string(format))
 	}
-	parse := func(text string) (outputFormat, error) {
-		if !slices.Contains(known, strings.ToLower(text)) {
-			return "", fmt.Errorf("%q is not one of %v", text, known)
-		}
-		return outputFormat(strings.ToLower(text)), nil
-	}
-	cmd.Flags().VarP(newChoice(f, "", parse), "output", "o", "output format: "+strings.Join(known, ", "))
+	cmd.Flags().VarP(newChoice(f, "", oneOf(formats...)), "output", "o", "output format: "+strings.Join(known, ", "))
 	completeFlag(cmd, "output", cobra.FixedCompletions(known, cobra.ShellCompDirectiveNoFileComp))
 }
 
@@ -68,7 +61,7 @@ func printable(text string) string {
 	return strconv.Quote(text)
 }
 
-func warn(cmd *cobra.Command, warnings []string) {
+func warn(cmd *cobra.Command, warnings ...string) {
 	for _, warning := range warnings {
 		cmd.PrintErrln("warning:", printable(warning))
 	}
@@ -97,60 +90,9 @@ func isTerminal(stream any) bool {
 	return ok && term.IsTerminal(int(file.Fd()))
 }
 
-// column is one column of a table of T.
-type column[T any] struct {
-	title  string
-	text   func(T) string
-	colour func(T) colour
-	hidden bool
-}
-
-// table remembers its widths, so that the rows of a watch line up under the first.
-type table[T any] struct {
-	columns []column[T]
-	widths  []int
-}
-
-func newTable[T any](columns ...column[T]) *table[T] {
-	return &table[T]{columns: slices.DeleteFunc(columns, func(c column[T]) bool { return c.hidden })}
-}
-
-func (t *table[T]) write(w io.Writer, items []T) error {
-	const gap = 3
-	var rows [][]string
-	if t.widths == nil {
-		t.widths, rows = make([]int, len(t.columns)), append(rows, t.row(func(c column[T]) string { return c.title }))
+func counted(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
 	}
-	headers := len(rows)
-	for _, item := range items {
-		rows = append(rows, t.row(func(c column[T]) string { return cmp.Or(printable(c.text(item)), "-") }))
-	}
-	for _, row := range rows {
-		for i, cell := range row {
-			t.widths[i] = max(t.widths[i], utf8.RuneCountInString(cell))
-		}
-	}
-	var out strings.Builder
-	for r, row := range rows {
-		for i, cell := range row {
-			padding := strings.Repeat(" ", t.widths[i]-utf8.RuneCountInString(cell)+gap)
-			if i == len(row)-1 {
-				padding = "\n"
-			}
-			if pick := t.columns[i].colour; pick != nil && r >= headers {
-				cell = pick(items[r-headers]).paint(w, cell)
-			}
-			out.WriteString(cell + padding)
-		}
-	}
-	_, err := io.WriteString(w, out.String())
-	return err
-}
-
-func (t *table[T]) row(cell func(column[T]) string) []string {
-	row := make([]string, len(t.columns))
-	for i, c := range t.columns {
-		row[i] = cell(c)
-	}
-	return row
+	return fmt.Sprintf("%d %ss", n, noun)
 }

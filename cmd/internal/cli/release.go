@@ -1,8 +1,6 @@
 package cli
 
 import (
-	"bufio"
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -128,7 +126,7 @@ func moveWorkloads(cmd *cobra.Command, op *operator, node string, freed []lease.
 
 func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) error {
 	node := printable(plan.Node)
-	say := func(format string, args ...any) { fmt.Fprintln(w, wrapped(w, fmt.Sprintf(format, args...), 0, "")) }
+	say := func(format string, args ...any) { fmt.Fprintln(w, folded(w, fmt.Sprintf(format, args...), 0, "")) }
 	switch {
 	case len(plan.Seal) > 0:
 		say("Node %s is live. Its proxy will kill these writers, and then release their volumes:", node)
@@ -158,24 +156,4 @@ func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) erro
 		fmt.Fprintln(w, red.paint(w, "warning:"), "Kubernetes still reports node", node, "as Ready. Make sure that it is off.")
 	}
 	return nil
-}
-
-// confirmed takes anything but yes, the end of the input and an interrupt as no.
-func confirmed(ctx context.Context, in io.Reader, out io.Writer) bool {
-	fmt.Fprint(out, "Go ahead? [y/N] ")
-	typed := make(chan string, 1)
-	go func() {
-		line, _ := bufio.NewReader(in).ReadString('\n')
-		typed <- strings.ToLower(strings.TrimSpace(line))
-	}()
-	select {
-	case <-ctx.Done():
-		fmt.Fprintln(out)
-		return false
-	case line := <-typed:
-		if !isTerminal(in) {
-			fmt.Fprintln(out, printable(line))
-		}
-		return line == "y" || line == "yes"
-	}
 }

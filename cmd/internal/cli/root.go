@@ -4,7 +4,6 @@ package cli
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -12,21 +11,6 @@ import (
 
 	"github.com/spf13/cobra"
 )
-
-// exitError ends the process with code. Without a cause, the command has already said why.
-type exitError struct {
-	code  int
-	cause error
-}
-
-func (e exitError) Error() string {
-	if e.cause == nil {
-		return fmt.Sprintf("exit status %d", e.code)
-	}
-	return e.cause.Error()
-}
-
-func (e exitError) Unwrap() error { return e.cause }
 
 // Main runs the command line and returns the exit code.
 func Main() int {

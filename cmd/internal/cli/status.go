@@ -92,7 +92,7 @@ func (o *statusOptions) printer(cmd *cobra.Command, selection admin.Selection) f
 		if o.output.isData() {
 			return o.output.writeData(cmd.OutOrStdout(), status)
 		}
-		warn(cmd, status.Warnings)
+		warn(cmd, status.Warnings...)
 		noteMaintenance(cmd, status.Maintenance)
 		if len(status.Claims) == 0 {
 			cmd.PrintErrf("No claims found%s.\n", where(selection))
@@ -114,7 +114,7 @@ func (o *statusOptions) showNodes(cmd *cobra.Command, op *operator) error {
 	if o.output.isData() {
 		return o.output.writeData(cmd.OutOrStdout(), status)
 	}
-	warn(cmd, status.Warnings)
+	warn(cmd, status.Warnings...)
 	noteMaintenance(cmd, status.Maintenance)
 	if len(status.Nodes) == 0 {
 		cmd.PrintErrf("No CSI drivers found%s.\n", where(admin.Selection{Node: o.node}))

@@ -184,10 +184,3 @@ func proxyDetails(p admin.Proxy) string {
 	}
 	return strings.Join(details, "; ")
 }
-
-func counted(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}

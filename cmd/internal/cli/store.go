@@ -1,12 +1,14 @@
 package cli
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 	"go.etcd.io/etcd/client/pkg/v3/transport"
@@ -24,12 +26,12 @@ const (
 	etcdStore storeKind = "etcd"
 )
 
-func parseStoreKind(text string) (storeKind, error) {
-	kind := storeKind(strings.ToLower(text))
-	if kind != kubeStore && kind != etcdStore {
-		return "", fmt.Errorf("%q is not one of [kube etcd]", text)
-	}
-	return kind, nil
+// addStoreFlags adds the flags that mean the same to inject, whose other credentials are keys of a Secret and not files.
+func addStoreFlags(flags *pflag.FlagSet, kind *storeKind, namespace *string, endpoints *[]string, username *string) {
+	flags.Var(newChoice(kind, kubeStore, oneOf(kubeStore, etcdStore)), "store", "where records are kept: kube or etcd")
+	flags.StringVar(namespace, "lease-namespace", "csi-fence-system", "namespace of csi-fence's Leases")
+	flags.StringSliceVar(endpoints, "etcd-endpoints", nil, "URLs of the etcd store")
+	flags.StringVar(username, "etcd-username", "", "user name for etcd")
 }
 
 // storeOptions are the flags of every command that reads records.
@@ -42,14 +44,11 @@ type storeOptions struct {
 }
 
 func (o *storeOptions) addFlags(flags *pflag.FlagSet) {
-	flags.Var(newChoice(&o.kind, kubeStore, parseStoreKind), "store", "where records are kept: kube or etcd")
-	flags.StringVar(&o.namespace, "lease-namespace", "csi-fence-system", "namespace of csi-fence's Leases")
-	flags.StringSliceVar(&o.etcd.Endpoints, "etcd-endpoints", nil, "URLs of the etcd store")
+	addStoreFlags(flags, &o.kind, &o.namespace, &o.etcd.Endpoints, &o.etcd.Username)
 	flags.StringVar(&o.etcd.Prefix, "etcd-prefix", "/csi-fence", "key prefix in the etcd store")
 	flags.StringVar(&o.certificates.TrustedCAFile, "etcd-cacert", "", "CA bundle that signed etcd's certificate")
 	flags.StringVar(&o.certificates.CertFile, "etcd-cert", "", "client certificate for etcd")
 	flags.StringVar(&o.certificates.KeyFile, "etcd-key", "", "key of the client certificate")
-	flags.StringVar(&o.etcd.Username, "etcd-username", "", "user name for etcd")
 	flags.StringVar(&o.passwordFile, "etcd-password-file", "", "file with the password for etcd")
 }
 
@@ -96,4 +95,34 @@ func (o *storeOptions) etcdTLS() (*tls.Config, error) {
 		return nil, nil
 	}
 	return o.certificates.ClientConfig()
+}
+
+// impatientStore gives up on a request that takes too long. A store on its own waits for as long as it is let.
+type impatientStore struct {
+	lease.Store
+	timeout time.Duration
+}
+
+func (s impatientStore) Get(ctx context.Context, name lease.Name) (lease.Record, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return s.Store.Get(ctx, name)
+}
+
+func (s impatientStore) List(ctx context.Context, filter lease.Filter) ([]lease.Record, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return s.Store.List(ctx, filter)
+}
+
+func (s impatientStore) Swap(ctx context.Context, next lease.Record) (lease.Revision, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return s.Store.Swap(ctx, next)
+}
+
+func (s impatientStore) Delete(ctx context.Context, name lease.Name, revision lease.Revision) error {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return s.Store.Delete(ctx, name, revision)
 }

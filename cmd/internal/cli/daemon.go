@@ -36,9 +36,12 @@ func (o *daemonOptions) addFlags(flags *pflag.FlagSet) {
 	flags.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "debug, info, warn or error")
 }
 
+// redirectKlog takes over client-go's logs. That is safe only before any other goroutine uses client-go, so tests turn it off.
+var redirectKlog = klog.SetSlogLogger
+
 func (o *daemonOptions) logger(out io.Writer) *slog.Logger {
 	log := slog.New(slog.NewJSONHandler(out, &slog.HandlerOptions{Level: o.logLevel}))
-	klog.SetSlogLogger(log)
+	redirectKlog(log)
 	return log
 }
 

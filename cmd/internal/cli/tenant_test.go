@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"log/slog"
 	"strings"
 	"sync"
 	"time"
@@ -9,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/csi-fence/csi-fence/fencing/controller"
 	"github.com/csi-fence/csi-fence/lease/leasetest"
 )
 
@@ -28,9 +30,14 @@ func aTenantIsServedByTheMirror(s *stage) {
 	s.expect("explain data-1 -n db --as dba", 0, "the proxy refused a mount 60s ago: volume db/data is held.")
 
 	ctx, stop := context.WithCancel(s.t.Context())
-	var log screen
 	var running sync.WaitGroup
-	running.Go(func() { s.runOn(ctx, &log, nil, "controller --kubeconfig "+s.kubeconfig) })
+	// Not the command, which sets klog's logger and so needs a process to itself.
+	running.Go(func() {
+		config := controller.Config{Store: s.store, Kubernetes: s.kube, Namespace: leasetest.Namespace, Log: slog.New(slog.DiscardHandler)}
+		if err := controller.Run(ctx, config); err != nil {
+			s.t.Error(err)
+		}
+	})
 	defer running.Wait()
 	defer stop()
 	leasetest.Eventually(s.t, "the controller has mirrored the claims and the token", func() bool {

@@ -36,12 +36,10 @@ func (o *daemonOptions) addFlags(flags *pflag.FlagSet) {
 	flags.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "debug, info, warn or error")
 }
 
-// redirectKlog takes over client-go's logs. That is safe only before any other goroutine uses client-go, so tests turn it off.
-var redirectKlog = klog.SetSlogLogger
-
+// logger also takes over client-go's logs, which is safe only before any other goroutine uses client-go.
 func (o *daemonOptions) logger(out io.Writer) *slog.Logger {
 	log := slog.New(slog.NewJSONHandler(out, &slog.HandlerOptions{Level: o.logLevel}))
-	redirectKlog(log)
+	klog.SetSlogLogger(log)
 	return log
 }
 

@@ -8,7 +8,6 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -49,7 +48,6 @@ type theatre struct {
 
 func openTheatre(t testing.TB) *theatre {
 	wallClock = func() time.Time { return stageTime }
-	redirectKlog = func(*slog.Logger) {} // Scenes run the controller beside other commands.
 	t.Cleanup(func() { wallClock = time.Now })
 	// With no controllers, nothing would remove the finalizers and taints that these plugins add.
 	env := leasetest.StartAPIServer(t, map[string]string{"disable-admission-plugins": "ServiceAccount,StorageObjectInUseProtection,TaintNodesByCondition"})

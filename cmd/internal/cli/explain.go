@@ -47,7 +47,7 @@ func newExplainCommand() *cobra.Command {
 	o.addFlags(cmd)
 	o.addNamespaceFlag(cmd)
 	output.addFlag(cmd)
-	return cmd
+	return answersByExitCode(cmd)
 }
 
 func writeExplanation(w io.Writer, e admin.Explanation) {

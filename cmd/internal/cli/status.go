@@ -47,12 +47,12 @@ func newStatusCommand() *cobra.Command {
 	cmd.Flags().BoolVarP(&o.watches, "watch", "w", false, "keep printing the claims that change")
 	cmd.MarkFlagsMutuallyExclusive("nodes", "watch")
 	completeFlag(cmd, "node", o.completeNames("nodes"))
-	return cmd
+	return answersByExitCode(cmd)
 }
 
 func (o *statusOptions) run(cmd *cobra.Command, args []string) error {
 	if o.nodes && len(args) > 0 {
-		return errors.New("--nodes takes no claim; to pick one node, add --node NAME")
+		return exitError{code: exitCouldNotTell, cause: errors.New("--nodes takes no claim; to pick one node, add --node NAME")}
 	}
 	if o.node != "" && len(args) == 0 && !cmd.Flags().Changed("namespace") {
 		o.allNamespaces = true

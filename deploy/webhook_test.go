@@ -26,7 +26,7 @@ const webhookName = "csi-fence-webhook"
 func (c cluster) startReplica(t *testing.T) int {
 	settings := must(c.CoreV1().ConfigMaps(namespace).Get(t.Context(), webhookName, metav1.GetOptions{})).Data["config.json"]
 	client := kubernetes.NewForConfigOrDie(c.as(t, namespace, "csi-fence-controller", ""))
-	server := must(webhook.New([]byte(settings), client, namespace, slog.New(slog.NewTextHandler(t.Output(), nil))))
+	server := must(webhook.New([]byte(settings), func([]string) error { return nil }, client, namespace, slog.New(slog.NewTextHandler(t.Output(), nil))))
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	ctx, stop := context.WithCancel(t.Context())
 	done := make(chan error)

@@ -38,8 +38,9 @@ type Server struct {
 }
 
 // New returns a server for the settings, in YAML or JSON, that the chart wrote into its namespace.
-func New(settings []byte, client kubernetes.Interface, namespace string, log *slog.Logger) (*Server, error) {
-	config, err := parseConfig(settings)
+// checkProxyArgs vets the further flags of each sidecar.
+func New(settings []byte, checkProxyArgs func([]string) error, client kubernetes.Interface, namespace string, log *slog.Logger) (*Server, error) {
+	config, err := parseConfig(settings, checkProxyArgs)
 	if err != nil {
 		return nil, err
 	}

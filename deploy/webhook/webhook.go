@@ -40,7 +40,7 @@ type driver struct {
 	Sidecar        inject.Options `json:"sidecar"`
 }
 
-func parseConfig(text []byte) (config, error) {
+func parseConfig(text []byte, checkProxyArgs func([]string) error) (config, error) {
 	var c config
 	if err := yaml.UnmarshalStrict(text, &c); c.Version > configVersion {
 		return config{}, fmt.Errorf("version %d is for a newer csi-fence: use the chart that came with this image", c.Version)
@@ -48,7 +48,7 @@ func parseConfig(text []byte) (config, error) {
 		return config{}, err
 	}
 	for key, driver := range c.Drivers {
-		if err := driver.Sidecar.Validate(); err != nil {
+		if err := errors.Join(driver.Sidecar.Validate(), checkProxyArgs(driver.Sidecar.ProxyArgs)); err != nil {
 			return config{}, fmt.Errorf("driver %s: %w", key, err)
 		}
 	}

@@ -85,7 +85,7 @@ func checkProxyArgs(args []string) error {
 		return err
 	}
 	if flags.NArg() > 0 {
-		return fmt.Errorf("%q is no flag: write --proxy-arg=--NAME=VALUE", flags.Arg(0))
+		return fmt.Errorf("%q is no flag: write each as --NAME=VALUE", flags.Arg(0))
 	}
 	return nil
 }

@@ -33,7 +33,7 @@ func (o *webhookOptions) run(ctx context.Context, client kubernetes.Interface, n
 	if err != nil {
 		return fmt.Errorf("--webhook-config: %w", err)
 	}
-	server, err := webhook.New(text, client, namespace, log)
+	server, err := webhook.New(text, checkProxyArgs, client, namespace, log)
 	if err != nil {
 		return fmt.Errorf("--webhook-config: %w", err)
 	}

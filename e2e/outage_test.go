@@ -154,7 +154,7 @@ func TestUpgradeOfOneNode(t *testing.T) {
 	old := load.awaitRows(t, 5)
 
 	t.Log("with no other node to take it, an auto volume outlasts the API server")
-	s.awaitAnswer(t, []string{"status", v.name, "-o", "wide"}, 0, string(lease.ObstacleOneNode))
+	s.awaitAnswer(t, []string{"status", v.name, "-o", "wide"}, 0, lease.ObstacleOneNode.String())
 	s.outage(t, quickPromise.RunsOutAfter())
 	v.wantUndisturbed(t, old)
 

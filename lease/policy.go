@@ -44,24 +44,6 @@ type Policy struct {
 	WhyManual Obstacle `json:"whyManual,omitempty"`
 }
 
-// Obstacle is why a volume or a node cannot fail over by itself.
-type Obstacle string
-
-// The obstacles.
-const (
-	ObstaclePinned       Obstacle = "the PV's node affinity pins it to one node"
-	ObstacleUnsealable   Obstacle = "its filesystem cannot be sealed: it is not ext4 or XFS, or not the volume's alone"
-	ObstacleNoWatchdog   Obstacle = "the node has no watchdog"
-	ObstacleWatchdogBusy Obstacle = "another program has the node's watchdog open"
-	ObstacleNoCgroupKill Obstacle = "the node cannot seal: it needs pods in cgroup v2, with cgroup.kill (Linux 5.14)"
-	ObstacleOneNode      Obstacle = "no other node could take the volume"
-	ObstacleUnwrapped    Obstacle = "not every node of the driver is wrapped and enforcing"
-	ObstacleNoController Obstacle = "no controller has examined the driver yet"
-	ObstacleMaintenance  Obstacle = "a maintenance window is open"
-	ObstacleStopping     Obstacle = "the proxy is shutting down"
-	ObstacleJournal      Obstacle = "the node's journal is damaged or cannot be written"
-)
-
 // ParseScope reads a scope as a person would type it.
 func ParseScope(text string) (Scope, error) { return parse(text, ScopePod, ScopeNode, ScopeOff) }
 

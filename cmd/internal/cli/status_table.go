@@ -180,7 +180,7 @@ func proxyDetails(p admin.Proxy) string {
 		details = append(details, "has yet to unmount "+counted(p.Lost, "lost volume"))
 	}
 	if p.Watchdog && p.NoPromise != "" && p.State == admin.Live {
-		details = append(details, "no promise: "+string(p.NoPromise))
+		details = append(details, "no promise: "+p.NoPromise.String())
 	}
 	return strings.Join(details, "; ")
 }

@@ -46,7 +46,7 @@ type Volume struct {
 // Killing alone would not do: kubelet restarts the containers. Call it again and again, to kill what enters.
 func (m *Machine) Stop(v Volume) error {
 	if len(v.Writers) > 0 && !m.CanSeal() {
-		return errors.New(string(lease.ObstacleNoCgroupKill))
+		return errors.New(lease.ObstacleNoCgroupKill.String())
 	}
 	if err := m.freezeOnly(v.Name, v.Writers); err != nil {
 		return err

@@ -142,6 +142,21 @@ func TestTheModeOverrideActsOnOpenCallsAndOutlivesARestart(t *testing.T) {
 	})
 }
 
+func TestObserveModeStillRefusesToPublishWhatTheProxyUnstaged(t *testing.T) {
+	c := on(t, rigtest.Kube)
+	n, v := c.Node("n1"), c.Volume("data")
+	forgotten := n.Pod("forgotten", v)
+	forgotten.Do(rigtest.Stage)
+	forgotten.Delete()
+	v.Await("is free", func(r lease.Volume) bool { return r.Hold == nil })
+
+	n.Flags = append(n.Flags, "--mode", "observe")
+	n.Restart()
+	n.Pod("next", v).Refused(rigtest.Publish, codes.Aborted, "was unstaged on node")
+	mustNotReachDriver(t, n, v, rig.Publish)
+	n.AwaitNote(v, lease.NoteSealed, "unstaged by the proxy")
+}
+
 func TestASwitchToObserveAdmitsNoOpenCallWhosePodHasGone(t *testing.T) {
 	c := on(t, rigtest.Kube)
 	n1, n2, v := c.Node("n1"), c.Node("n2"), c.Add(rigtest.Volume{Claim: "data", Overlaps: true})

@@ -30,7 +30,7 @@ func (a *Agent) mount(ctx context.Context, c *call) error {
 		return c.forward(ctx)
 	}
 	if refusal := a.admit(ctx, c); refusal != nil {
-		if !a.observing() || c.waited && a.abandoned(c) {
+		if !a.observing() || a.refusesEvenWhileObserving(c) {
 			return a.refuse(c, refusal)
 		}
 		a.admitAnyway(c, refusal)

@@ -64,6 +64,11 @@ func (a *Agent) refuse(c *call, refusal *fencing.Refusal) error {
 	return refusal
 }
 
+// refusesEvenWhileObserving is for a mount that would do harm only because of what the proxy has done.
+func (a *Agent) refusesEvenWhileObserving(c *call) bool {
+	return rules.FromStaleStaging(c.volume.snapshot(), c.want) || c.waited && a.abandoned(c)
+}
+
 // admitAnyway is observe mode's answer to a refusal. The mount is journaled like one that was adopted.
 func (a *Agent) admitAnyway(c *call, refusal *fencing.Refusal) {
 	a.log.Warn("would refuse", "record", c.volume.name, "reason", refusal.Reason, "detail", refusal.Message)

@@ -118,9 +118,12 @@ func Stopped(e Entry, self Self) bool { return e.Seal != Unsealed || self.Overdu
 
 // Stops reports whether the wanted mount must not be used on this node.
 func Stops(e Entry, want Want, self Self) bool {
-	// A publish from a staging path that is no longer staged would hand the pod the node's own disk.
-	unstaged := e.Reclaimed != "" && want.StagingPath == e.Reclaimed
-	return unstaged || Stopped(e, self) && gates(e.Policy, want.Mount)
+	return FromStaleStaging(e, want) || Stopped(e, self) && gates(e.Policy, want.Mount)
+}
+
+// FromStaleStaging reports a publish from a path that the proxy has unstaged. It would hand the pod the node's own disk.
+func FromStaleStaging(e Entry, want Want) bool {
+	return e.Reclaimed != "" && want.StagingPath == e.Reclaimed
 }
 
 func repeats(e Entry, want Want, present bool) bool {

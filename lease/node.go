@@ -82,7 +82,7 @@ const (
 	NoteTwoWriters NoteKind = "two-writers"
 	// NoteUnrecorded is a mount that the volume's record does not show yet, or no longer shows, as after a restore.
 	NoteUnrecorded NoteKind = "unrecorded"
-	// NoteSealed is a volume whose writers the proxy has stopped.
+	// NoteSealed is a volume that the proxy keeps every pod of its node from writing.
 	NoteSealed NoteKind = "sealed"
 	// NoteDamaged is a volume whose journal entry or record cannot be read.
 	NoteDamaged NoteKind = "damaged"

@@ -100,7 +100,7 @@ func New(ctx context.Context, config Config) (*Agent, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	state, err := journal.Open(ctx, config.StateDir)
+	state, err := journal.Open(ctx, config.StateDir, config.SealDir)
 	if err != nil {
 		return nil, err
 	}
@@ -173,6 +173,7 @@ func (a *Agent) Run(ctx context.Context) (err error) {
 	a.metrics.observe(a, a.config.Metrics)
 	a.log.Info("starting", "driver", a.key.Driver, "node", a.key.Node, "journal", a.key.Journal, "version", a.config.Version)
 
+	a.dog.inherited = a.machine.WatchdogArmedBy(a.key.Journal)
 	// A promise that has run out is kept first, whether or not the driver and the store are up.
 	a.sealIfOverdue()
 	a.eachVolume(a.wakeSealer)

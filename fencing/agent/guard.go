@@ -15,6 +15,8 @@ const feedsPerTimeout = 8
 type dog struct {
 	mu     sync.Mutex
 	device host.Watchdog
+	// inherited is set while the device is still armed from a proxy that crashed.
+	inherited bool
 }
 
 // guard keeps the promise. It shares no lock with anything that waits for the store or the driver.
@@ -46,7 +48,7 @@ func (a *Agent) guardOnce() (err error) {
 	confirmed := a.sealIfOverdue()
 	switch standing := a.heart.standing.Load(); {
 	case standing.Terms == nil:
-		return a.dog.disarm()
+		return a.disarm()
 	case !standing.MayFeed(a.machine.Now(), confirmed):
 		return nil
 	case a.dog.device == nil:
@@ -111,10 +113,15 @@ func (d *dog) armed() bool {
 	return d.device != nil
 }
 
-// disarm needs mu.
-func (d *dog) disarm() error {
-	device := d.device
-	if d.device = nil; device == nil {
+// disarm needs the dog's mu.
+func (a *Agent) disarm() (err error) {
+	device := a.dog.device
+	if device == nil && a.dog.inherited {
+		if device, err = a.machine.OpenWatchdog(a.key.Journal, a.config.Promise.WatchdogTimeout); err != nil {
+			return err
+		}
+	}
+	if a.dog.device, a.dog.inherited = nil, false; device == nil {
 		return nil
 	}
 	return device.Disarm()

@@ -84,7 +84,7 @@ func (a *Agent) mayLeave() bool {
 	a.endTasks()
 	a.dog.mu.Lock()
 	defer a.dog.mu.Unlock()
-	if err := a.dog.disarm(); err != nil {
+	if err := a.disarm(); err != nil {
 		a.log.Error("cannot disarm the watchdog", "error", err)
 	}
 	return true

@@ -27,9 +27,11 @@ type journalPort interface {
 	Create(driver, node string) (lease.NodeKey, error)
 	Standing() (rules.Standing, error)
 	SaveStanding(rules.Standing) error
+	SpillStanding(rules.Standing) error
 	Volumes() ([]lease.Name, error)
-	Load(lease.Name) (rules.Entry, error)
+	Load(lease.Name) (entry rules.Entry, spilled bool, err error)
 	Save(rules.Entry) error
+	Spill(rules.Entry) error
 	Remove(lease.Name) error
 	Close() error
 }
@@ -46,9 +48,6 @@ type machinePort interface {
 	Scan(driver string, known func(path string) bool) ([]host.Found, error)
 	Pod(lease.PodUID) (rules.PodState, error)
 
-	SetLagging(lease.Name, bool) error
-	Lagging(lease.Name) bool
-
 	CanSeal() bool
 	Unsealable(host.Volume) bool
 	Stop(host.Volume) error
@@ -57,6 +56,7 @@ type machinePort interface {
 	Unseal(host.Volume) error
 
 	HasWatchdog() bool
+	WatchdogArmedBy(lease.JournalID) bool
 	OpenWatchdog(owner lease.JournalID, timeout time.Duration) (host.Watchdog, error)
 }
 

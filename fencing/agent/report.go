@@ -34,14 +34,14 @@ func (a *Agent) report(stopping bool) lease.Node {
 	}
 	var promised bool
 	a.eachVolume(func(v *volume) {
-		v.mu.Lock()
-		defer v.mu.Unlock()
-		promised = promised || v.entry.Promised()
-		ability.JournalSound = ability.JournalSound && v.damage == nil
-		node.Notes = append(node.Notes, a.notes(v)...)
-		if v.record.suspect || v.entry.Seal.ForGood() || a.wantedFromStaleStaging(v) {
-			node.Lost = append(node.Lost, v.name)
-		}
+		v.mu.read(func() {
+			promised = promised || v.entry.Promised()
+			ability.JournalSound = ability.JournalSound && v.damage == nil
+			node.Notes = append(node.Notes, a.notes(v)...)
+			if v.record.suspect || v.entry.Seal.ForGood() || a.wantedFromStaleStaging(v) {
+				node.Lost = append(node.Lost, v.name)
+			}
+		})
 	})
 	if node.NoPromise = rules.ObstacleToPromise(ability, a.key.Driver, settings); promised && node.NoPromise == "" {
 		node.Promise = a.terms()
@@ -89,6 +89,9 @@ func (a *Agent) notes(v *volume) []lease.Note {
 	}
 	if v.entry.Seal != rules.Unsealed || v.seal.problem != nil {
 		add(lease.NoteSealed, v.entry.Writer, v.seal.since, v.sealDetail())
+	} else if a.wantedFromStaleStaging(v) {
+		// This tells the controller that the node is alive, so it deletes even a pod that has other volumes here.
+		add(lease.NoteSealed, lease.Pod{}, v.longestWait(), "unstaged by the proxy, and blocked on this node until its pods here are deleted")
 	}
 	for _, m := range v.entry.Gated() {
 		if detail := rules.Releasing(m); detail != "" && a.wallClock().Sub(m.Since).Abs() > slowRelease {
@@ -108,6 +111,10 @@ func (a *Agent) notes(v *volume) []lease.Note {
 		}
 	}
 	return notes
+}
+
+func (v *volume) longestWait() (since time.Time) {
+	return slices.MinFunc(slices.Collect(maps.Values(v.waiters)), func(x, y waiter) int { return x.since.Compare(y.since) }).since
 }
 
 func (v *volume) sealDetail() string {

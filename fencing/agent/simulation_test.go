@@ -118,6 +118,15 @@ func wantOnly(t *testing.T, reached map[sim.Situation]uint64, always ...sim.Situ
 	}
 }
 
+func wantAlways(t *testing.T, reached map[sim.Situation]uint64, always ...sim.Situation) {
+	t.Helper()
+	for _, situation := range always {
+		if *simSeed == 0 && reached[situation] != scriptedSchedules {
+			t.Errorf("only %d schedules got as far as this: %s", reached[situation], situation)
+		}
+	}
+}
+
 func TestSimulatedClockStepsSealNothingAndShrinkNoToken(t *testing.T) {
 	wantOnly(t, explore(t, sim.ClockSteps, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
 }
@@ -131,10 +140,29 @@ func TestSimulatedOutageOfTenMinutesDisturbsNoManualWriter(t *testing.T) {
 }
 
 func TestSimulatedReleaseThatArrivesAfterTheMoveDoesNothing(t *testing.T) {
-	reached := explore(t, sim.LateRelease, scriptedSchedules)
-	for _, situation := range []sim.Situation{sim.Released(lease.EvidencePromiseRanOut), sim.LateWriteRefused} {
-		if *simSeed == 0 && reached[situation] != scriptedSchedules {
-			t.Errorf("only %d schedules got as far as this: %s", reached[situation], situation)
+	wantAlways(t, explore(t, sim.LateRelease, scriptedSchedules), sim.Released(lease.EvidencePromiseRanOut), sim.LateWriteRefused)
+}
+
+func TestSimulatedRestartLiftsNoSealThatAFullDiskMissed(t *testing.T) {
+	wantAlways(t, explore(t, sim.RestartAfterAnUnsavedSeal, scriptedSchedules), sim.Released(lease.EvidenceOperator))
+}
+
+func TestSimulatedRestartsOnAFullDiskStopNoWriter(t *testing.T) {
+	wantOnly(t, explore(t, sim.RestartsOnAFullDisk, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
+}
+
+func TestSimulatedProxyDisarmsTheWatchdogThatItInherits(t *testing.T) {
+	wantAlways(t, explore(t, sim.CrashWithAnOldDeadline, scriptedSchedules), sim.WriterSealed)
+}
+
+// Each of these seeds has broken a guarantee. They keep their meaning only as long as sim.Random draws as it does.
+func TestSimulatedSchedulesThatOnceFailed(t *testing.T) {
+	for seed, what := range map[uint64]string{
+		24773: "a pod with two volumes, one of them unstaged by the proxy", 54923: "the same, with a rival on its node",
+		26675: "a crash between a release and its note, on a full disk", 51033: "a seal that a full disk missed",
+	} {
+		if outcome := simulate(t, sim.Random, seed); outcome.Violation != "" {
+			t.Errorf("seed %d, %s: %s", seed, what, outcome.Violation)
 		}
 	}
 }

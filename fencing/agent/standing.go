@@ -22,7 +22,6 @@ func (a *Agent) recallStanding() error {
 		a.log.Error("the promise's file is damaged, so its deadline counts as passed", "error", err)
 		standing = rules.Standing{Terms: &a.config.Promise}
 	}
-	a.heart.saved = standing
 	a.heart.standing.Store(new(standing.OnBoot(boot)))
 	a.settings.Store(&lease.Cluster{Mode: standing.Mode})
 	return nil
@@ -39,12 +38,13 @@ func (a *Agent) commitStanding(next rules.Standing) error {
 	return err
 }
 
-// saveStanding brings the journal up to date. If that fails, a restart errs toward sealing.
+// saveStanding brings the journal up to date. If it cannot even be spilled, a restart errs toward sealing.
 func (a *Agent) saveStanding() {
 	a.heart.saving.Lock()
 	defer a.heart.saving.Unlock()
-	if err := a.writeStanding(*a.heart.standing.Load()); err != nil {
-		a.log.Error("cannot journal the promise", "error", err)
+	standing := *a.heart.standing.Load()
+	if err := a.writeStanding(standing); err != nil {
+		a.log.Error("cannot journal the promise", "error", errors.Join(err, a.journal.SpillStanding(standing)))
 	}
 }
 

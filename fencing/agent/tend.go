@@ -66,7 +66,8 @@ func (a *Agent) tend(ctx context.Context, v *volume) bool {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	a.noteTrouble(v, record, errors.Join(policyErr, err))
-	if err == nil && v.entry.Empty() && v.journaled && !v.seal.running && a.journal.Remove(v.name) == nil {
+	if err == nil && v.entry.Empty() && v.journaled && !v.seal.running &&
+		v.mu.openToReaders(func() error { return a.journal.Remove(v.name) }) == nil {
 		v.journaled, v.unsaved = false, false
 	}
 	retry := func(err error) bool { return err != nil && !isDamage(err) }

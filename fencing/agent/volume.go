@@ -7,7 +7,6 @@ import (
 	"maps"
 	"reflect"
 	"slices"
-	"sync"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
 	"github.com/csi-fence/csi-fence/lease"
@@ -25,9 +24,9 @@ type volume struct {
 	tendWake   chan struct{}
 	sealWake   chan struct{}
 
-	mu    sync.Mutex
+	mu    entryLock
 	entry rules.Entry
-	// journaled is whether the journal has a file for the volume, and unsaved whether that lags the entry.
+	// journaled is whether the journal has a file for the volume, and unsaved whether the disk lags the entry.
 	journaled, unsaved bool
 	// damage is why the journal's file cannot be read. Until it can, the volume is neither granted nor released.
 	damage error
@@ -137,28 +136,15 @@ func (v *volume) unlockPath(path string) {
 
 // load reads the volume's entry from the journal. The caller holds mu, or is alone.
 func (a *Agent) load(v *volume) {
-	entry, err := a.journal.Load(v.name)
+	entry, spilled, err := a.journal.Load(v.name)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		v.damage = nil
 	case err == nil:
-		v.entry, v.journaled, v.damage = entry, true, nil
-		a.doubtIfLagging(v)
+		v.entry, v.journaled, v.unsaved, v.damage = entry, true, spilled, nil
 	case v.damage == nil:
 		v.damage = err
 		a.log.Error("a journal entry is damaged, and blocks its volume", "record", v.name, "error", err)
-	}
-}
-
-// doubtIfLagging allows for an unmount that the journal missed. Its path has left the mount table, and it may still write.
-func (a *Agent) doubtIfLagging(v *volume) {
-	if v.unsaved = a.machine.Lagging(v.name); !v.unsaved {
-		return
-	}
-	for _, m := range v.entry.Mounts {
-		if present, err := a.machine.Mounted(m.Path); m.State == rules.Mounted && (!present || err != nil) {
-			v.entry = v.entry.Moved(m.Path, rules.Unmounting, a.wallClock())
-		}
 	}
 }
 
@@ -168,11 +154,8 @@ func (a *Agent) commit(v *volume, next rules.Entry) error {
 	if v.damage != nil {
 		return v.damage
 	}
-	if err := a.journal.Save(next); err != nil {
+	if err := v.mu.openToReaders(func() error { return a.journal.Save(next) }); err != nil {
 		return err
-	}
-	if v.unsaved {
-		_ = a.machine.SetLagging(v.name, false) // A marker that stays only makes the next proxy more careful.
 	}
 	a.replace(v, next)
 	v.journaled, v.unsaved = true, false
@@ -186,12 +169,13 @@ func (a *Agent) note(v *volume, next rules.Entry) {
 		return
 	}
 	if err := a.commit(v, next); err != nil {
+		// Or the next proxy would lift a seal, or take an unmount for finished.
+		err = errors.Join(err, a.journal.Spill(next))
 		if !v.unsaved {
-			err = errors.Join(err, a.machine.SetLagging(v.name, true))
 			a.log.Error("the journal lags; retrying", "volume", next.Subject.String(), "error", err)
 		}
 		a.replace(v, next)
-		v.unsaved = true
+		v.journaled, v.unsaved = true, true
 	}
 }
 

@@ -26,12 +26,10 @@ var ErrShutDown = errors.New("its filesystem is shut down")
 
 // The seal directory is a stored format that proxies of different versions share:
 // v1/pods/POD/VOLUME while a volume keeps a pod frozen, v1/readonly/VOLUME while a seal keeps a filesystem read-only,
-// v1/lagging/VOLUME while its journal cannot be written,
-// and v1/watchdogs/DEVICE, a link to a journal's ID, while that proxy has the device armed.
+// and v1/watchdogs/DEVICE, a link to a journal's ID, while that proxy has the device armed. Package journal has v1/journals.
 const (
 	podMarkers      = "v1/pods"
 	readOnlyMarkers = "v1/readonly"
-	lagMarkers      = "v1/lagging"
 	watchdogClaims  = "v1/watchdogs"
 )
 

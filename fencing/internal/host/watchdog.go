@@ -57,22 +57,32 @@ func (m *Machine) openWatchdog(owner lease.JournalID, timeout time.Duration) (de
 // claimWatchdog marks the device as one proxy's until that proxy disarms it. The device itself is free again
 // as soon as a proxy dies, and another driver's proxy would feed it in place of the reset that the dead one promised.
 func (m *Machine) claimWatchdog(owner lease.JournalID) (claim string, inherited bool, err error) {
-	path, err := filepath.EvalSymlinks(m.config.Watchdog)
-	if err != nil {
+	if claim, err = m.watchdogClaim(); err != nil {
 		return "", false, err
 	}
-	// The first device is both watchdog and watchdog0.
-	claim = filepath.Join(m.config.SealDir, watchdogClaims, strings.Replace(filepath.Base(path), "watchdog0", "watchdog", 1))
 	if err := os.MkdirAll(filepath.Dir(claim), 0o700); err != nil {
 		return "", false, err
 	}
 	if err := os.Symlink(string(owner), claim); !errors.Is(err, fs.ErrExist) {
 		return claim, false, err
 	}
-	if claimant, _ := os.Readlink(claim); claimant != string(owner) {
+	if !m.WatchdogArmedBy(owner) {
 		return "", false, syscall.EBUSY
 	}
 	return claim, true, nil
+}
+
+// WatchdogArmedBy reports whether a proxy with this journal has armed the device since the boot, and not disarmed it.
+func (m *Machine) WatchdogArmedBy(owner lease.JournalID) bool {
+	claim, claimErr := m.watchdogClaim()
+	claimant, err := os.Readlink(claim)
+	return claimErr == nil && err == nil && claimant == string(owner)
+}
+
+func (m *Machine) watchdogClaim() (string, error) {
+	path, err := filepath.EvalSymlinks(m.config.Watchdog)
+	// The first device is both watchdog and watchdog0.
+	return filepath.Join(m.config.SealDir, watchdogClaims, strings.Replace(filepath.Base(path), "watchdog0", "watchdog", 1)), err
 }
 
 var errNoWatchdog = errors.New("it is no watchdog")

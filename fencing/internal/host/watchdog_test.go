@@ -33,6 +33,9 @@ func TestADeadProxysWatchdogStaysItsOwn(t *testing.T) {
 	if _, _, err := dead.claimWatchdog("dead"); err != nil {
 		t.Fatal(err)
 	}
+	if !dead.WatchdogArmedBy("dead") || other.WatchdogArmedBy("other") {
+		t.Error("the claim does not tell whose it is")
+	}
 	// Its successor gets as far as the device, and failing there does not give the claim up.
 	if _, err := dead.OpenWatchdog("dead", time.Second); !errors.Is(err, errNoWatchdog) {
 		t.Fatalf("its successor got %v", err)

@@ -1,6 +1,7 @@
 // Package journal is a proxy's state directory: what the node holds, has forwarded and has promised.
 //
 // Each volume has a file of its own, so that damage blocks one volume. Each file is replaced whole, and synced.
+// What the disk does not take can be spilled to memory, where it outlasts the proxy but not a reboot.
 package journal
 
 import (
@@ -11,6 +12,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -30,12 +32,13 @@ const (
 
 // Journal is an open, locked state directory.
 type Journal struct {
-	dir  string
-	lock *flock.Flock
+	dir, sealDir string
+	id           lease.JournalID
+	lock         *flock.Flock
 }
 
-// Open locks dir, which it makes if need be.
-func Open(ctx context.Context, dir string) (*Journal, error) {
+// Open locks dir, which it makes if need be. Call Identity next: only that leads to what was spilled.
+func Open(ctx context.Context, dir, sealDir string) (*Journal, error) {
 	if err := os.MkdirAll(filepath.Join(dir, volumesDir), 0o700); err != nil {
 		return nil, fmt.Errorf("state directory: %w", err)
 	}
@@ -47,7 +50,7 @@ func Open(ctx context.Context, dir string) (*Journal, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("lock state directory %s: %w", dir, err)
 	}
-	return &Journal{dir: dir, lock: lock}, nil
+	return &Journal{dir: dir, sealDir: sealDir, lock: lock}, nil
 }
 
 // Close unlocks the directory.
@@ -57,6 +60,7 @@ func (j *Journal) Close() error { return j.lock.Unlock() }
 func (j *Journal) Identity() (lease.NodeKey, error) {
 	key, err := read[lease.NodeKey](filepath.Join(j.dir, identityFile))
 	if !errors.Is(err, fs.ErrNotExist) {
+		j.id = key.Journal
 		return key, err
 	}
 	names, err := j.Volumes()
@@ -72,12 +76,13 @@ func (j *Journal) Create(driver, node string) (lease.NodeKey, error) {
 	if err := write(filepath.Join(j.dir, identityFile), key); err != nil {
 		return key, err
 	}
+	j.id = key.Journal
 	return key, syncDir(filepath.Dir(j.dir))
 }
 
 // Standing returns what the node has promised.
 func (j *Journal) Standing() (rules.Standing, error) {
-	standing, err := read[rules.Standing](filepath.Join(j.dir, standingFile))
+	standing, err := read[rules.Standing](j.latest(standingFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	}
@@ -85,42 +90,49 @@ func (j *Journal) Standing() (rules.Standing, error) {
 }
 
 // SaveStanding replaces what the node has promised.
-func (j *Journal) SaveStanding(standing rules.Standing) error {
-	return write(filepath.Join(j.dir, standingFile), standing)
+func (j *Journal) SaveStanding(standing rules.Standing) error { return save(j, standingFile, standing) }
+
+// SpillStanding is for a standing that SaveStanding could not write.
+func (j *Journal) SpillStanding(standing rules.Standing) error {
+	return spill(j, standingFile, standing)
 }
 
 // Volumes returns the names of the volumes that have an entry.
 func (j *Journal) Volumes() ([]lease.Name, error) {
-	files, err := os.ReadDir(filepath.Join(j.dir, volumesDir))
+	saved, savedErr := os.ReadDir(filepath.Join(j.dir, volumesDir))
+	spilled, spilledErr := os.ReadDir(j.spillPath(volumesDir))
 	var names []lease.Name
-	for _, file := range files {
+	for _, file := range slices.Concat(saved, spilled) {
 		if name, ok := strings.CutSuffix(file.Name(), ".json"); ok && lease.Name(name).Kind() == lease.KindVolume {
 			names = append(names, lease.Name(name))
 		}
 	}
-	return names, err
+	slices.Sort(names)
+	return slices.Compact(names), errors.Join(savedErr, ignoreMissing(spilledErr))
 }
 
-// Load reads a volume's entry. The error is fs.ErrNotExist if it has none.
-func (j *Journal) Load(name lease.Name) (rules.Entry, error) {
-	entry, err := read[rules.Entry](j.entryPath(name))
-	if err == nil && entry.Name() != name {
-		return rules.Entry{}, fmt.Errorf("journal file %s describes another volume", j.entryPath(name))
+// Load reads a volume's entry, and says whether the disk lacks it. The error is fs.ErrNotExist if it has none.
+func (j *Journal) Load(name lease.Name) (entry rules.Entry, spilled bool, err error) {
+	path := j.latest(entryFile(name))
+	if entry, err = read[rules.Entry](path); err == nil && entry.Name() != name {
+		return rules.Entry{}, false, fmt.Errorf("journal file %s describes another volume", path)
 	}
-	return entry, err
+	return entry, path == j.spillPath(entryFile(name)), err
 }
 
 // Save replaces a volume's entry.
-func (j *Journal) Save(entry rules.Entry) error { return write(j.entryPath(entry.Name()), entry) }
+func (j *Journal) Save(entry rules.Entry) error { return save(j, entryFile(entry.Name()), entry) }
+
+// Spill is for an entry that Save could not write.
+func (j *Journal) Spill(entry rules.Entry) error { return spill(j, entryFile(entry.Name()), entry) }
 
 // Remove forgets a volume. It need not be synced: an empty entry that comes back is removed again.
 func (j *Journal) Remove(name lease.Name) error {
-	if err := os.Remove(j.entryPath(name)); !errors.Is(err, fs.ErrNotExist) {
+	// The disk's goes first, since it may be the older.
+	if err := remove(filepath.Join(j.dir, entryFile(name))); err != nil {
 		return err
 	}
-	return nil
+	return remove(j.spillPath(entryFile(name)))
 }
 
-func (j *Journal) entryPath(name lease.Name) string {
-	return filepath.Join(j.dir, volumesDir, string(name)+".json")
-}
+func entryFile(name lease.Name) string { return filepath.Join(volumesDir, string(name)+".json") }

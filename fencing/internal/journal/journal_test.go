@@ -45,7 +45,7 @@ func must(t testing.TB, err error) {
 
 func open(t *testing.T, dir string) *Journal {
 	t.Helper()
-	j, err := Open(t.Context(), dir)
+	j, err := Open(t.Context(), dir, filepath.Join(dir, "seals"))
 	must(t, err)
 	t.Cleanup(func() { must(t, j.Close()) })
 	return j
@@ -59,7 +59,7 @@ func TestAJournalOfFormat1Opens(t *testing.T) {
 	key, keyErr := j.Identity()
 	standing, standingErr := j.Standing()
 	names, namesErr := j.Volumes()
-	entry, entryErr := j.Load(someEntry.Name())
+	entry, _, entryErr := j.Load(someEntry.Name())
 	must(t, errors.Join(keyErr, standingErr, namesErr, entryErr))
 	if diff := cmp.Diff(someKey, key) + cmp.Diff(someStanding, standing) + cmp.Diff([]lease.Name{someEntry.Name()}, names) + cmp.Diff(someEntry, entry); diff != "" {
 		t.Fatal(diff)
@@ -74,20 +74,51 @@ func TestWhatIsSavedIsThereAfterARestart(t *testing.T) {
 
 	second := open(t, dir)
 	again, keyErr := second.Identity()
-	entry, entryErr := second.Load(someEntry.Name())
+	entry, _, entryErr := second.Load(someEntry.Name())
 	if must(t, errors.Join(keyErr, entryErr)); again != key || !cmp.Equal(entry, someEntry) {
 		t.Fatalf("got %+v and %+v", again, entry)
 	}
 	must(t, second.Remove(someEntry.Name()))
-	if _, err := second.Load(someEntry.Name()); !errors.Is(err, fs.ErrNotExist) {
+	if _, _, err := second.Load(someEntry.Name()); !errors.Is(err, fs.ErrNotExist) {
 		t.Fatalf("after Remove: %v", err)
+	}
+}
+
+func TestWhatIsSpilledCountsUntilTheNextSave(t *testing.T) {
+	dir := t.TempDir()
+	j := open(t, dir)
+	_, err := j.Create("nfs.example", "n1")
+	must(t, err)
+	restartsWith := func(entry rules.Entry, standing rules.Standing, spilled bool) {
+		t.Helper()
+		must(t, j.Close())
+		j = open(t, dir)
+		_, keyErr := j.Identity()
+		names, namesErr := j.Volumes()
+		gotEntry, gotSpilled, entryErr := j.Load(entry.Name())
+		gotStanding, standingErr := j.Standing()
+		must(t, errors.Join(keyErr, namesErr, entryErr, standingErr))
+		if diff := cmp.Diff([]lease.Name{entry.Name()}, names) + cmp.Diff(entry, gotEntry) + cmp.Diff(standing, gotStanding) + cmp.Diff(spilled, gotSpilled); diff != "" {
+			t.Fatal(diff)
+		}
+	}
+	lost, withdrawn := someEntry.Sealed(rules.SealLost), rules.Standing{Epoch: 4}
+	for range 2 { // The second time, there is an older file on the disk.
+		must(t, errors.Join(j.Spill(lost), j.SpillStanding(withdrawn)))
+		restartsWith(lost, withdrawn, true)
+		must(t, errors.Join(j.Save(someEntry), j.SaveStanding(someStanding)))
+		restartsWith(someEntry, someStanding, false)
+	}
+	must(t, errors.Join(j.Spill(lost), j.Remove(lost.Name())))
+	if names, err := j.Volumes(); err != nil || len(names) > 0 {
+		t.Fatalf("after Remove: %v, %v", names, err)
 	}
 }
 
 func TestOneDirectoryServesOneProxy(t *testing.T) {
 	dir := t.TempDir()
 	open(t, dir)
-	if _, err := Open(t.Context(), dir); err == nil || !strings.Contains(err.Error(), "another proxy is running") {
+	if _, err := Open(t.Context(), dir, filepath.Join(dir, "seals")); err == nil || !strings.Contains(err.Error(), "another proxy is running") {
 		t.Fatalf("got %v", err)
 	}
 }
@@ -102,6 +133,7 @@ func TestVolumesWithoutAnIdentityDoNotGetANewOne(t *testing.T) {
 
 func TestDamageIsNeverTakenForAbsence(t *testing.T) {
 	j := open(t, t.TempDir())
+	path := filepath.Join(j.dir, entryFile(someEntry.Name()))
 	good, err := encode(someEntry)
 	must(t, err)
 	other, err := encode(rules.Entry{})
@@ -113,9 +145,9 @@ func TestDamageIsNeverTakenForAbsence(t *testing.T) {
 		"another volume's": other,
 		"a newer format":   []byte(`{"format":2,"crc32":"sha"}`),
 	} {
-		must(t, os.WriteFile(j.entryPath(someEntry.Name()), data, 0o600))
-		_, err := j.Load(someEntry.Name())
-		if err == nil || errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), filepath.Base(j.entryPath(someEntry.Name()))) {
+		must(t, os.WriteFile(path, data, 0o600))
+		_, _, err := j.Load(someEntry.Name())
+		if err == nil || errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), path) {
 			t.Errorf("%s: got %v", name, err)
 		}
 		if newer := errors.Is(err, lease.ErrNewerFormat); newer != (name == "a newer format") {

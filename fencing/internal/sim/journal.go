@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"cmp"
 	"io/fs"
 	"maps"
 	"slices"
@@ -18,11 +19,20 @@ type disk struct {
 	// removed are the entries whose removal no later write has synced.
 	removed map[lease.Name]rules.Entry
 	full    outage
+	// What is spilled is in memory.
+	spilled         map[lease.Name]rules.Entry
+	spilledStanding *rules.Standing
+}
+
+func newDisk() disk {
+	return disk{entries: map[lease.Name]rules.Entry{}, removed: map[lease.Name]rules.Entry{}, spilled: map[lease.Name]rules.Entry{}}
 }
 
 func (d *disk) loseUnsynced() {
 	maps.Copy(d.entries, d.removed)
 	clear(d.removed)
+	clear(d.spilled)
+	d.spilledStanding = nil
 }
 
 type journal struct{ *process }
@@ -53,32 +63,46 @@ func (j journal) Create(driver, node string) (lease.NodeKey, error) {
 }
 
 func (j journal) Standing() (standing rules.Standing, err error) {
-	err = j.act(func() error { standing = j.node.journal.standing; return nil })
+	err = j.act(func() error { standing = *cmp.Or(j.node.journal.spilledStanding, &j.node.journal.standing); return nil })
 	return standing, err
 }
 
 func (j journal) SaveStanding(standing rules.Standing) error {
-	return j.write(func(d *disk) { d.standing = standing })
+	if err := j.write(func(d *disk) { d.standing = standing }); err != nil {
+		return err
+	}
+	return j.act(func() error { j.node.journal.spilledStanding = nil; return nil })
+}
+
+func (j journal) SpillStanding(standing rules.Standing) error {
+	return j.act(func() error { j.node.journal.spilledStanding = &standing; return nil })
 }
 
 func (j journal) Volumes() (names []lease.Name, err error) {
-	err = j.act(func() error { names = slices.Sorted(maps.Keys(j.node.journal.entries)); return nil })
-	return names, err
+	err = j.act(func() error {
+		names = slices.AppendSeq(slices.Collect(maps.Keys(j.node.journal.entries)), maps.Keys(j.node.journal.spilled))
+		return nil
+	})
+	slices.Sort(names)
+	return slices.Compact(names), err
 }
 
-func (j journal) Load(name lease.Name) (entry rules.Entry, err error) {
+func (j journal) Load(name lease.Name) (entry rules.Entry, spilled bool, err error) {
 	err = j.act(func() error {
+		if entry, spilled = j.node.journal.spilled[name]; spilled {
+			return nil
+		}
 		var exists bool
 		if entry, exists = j.node.journal.entries[name]; !exists {
 			return fs.ErrNotExist
 		}
 		return nil
 	})
-	return entry, err
+	return entry, spilled, err
 }
 
 func (j journal) Save(entry rules.Entry) error {
-	return j.write(func(d *disk) {
+	err := j.write(func(d *disk) {
 		d.entries[entry.Name()] = entry
 		clear(d.removed)
 		if w := j.node.w; w.verbose {
@@ -89,6 +113,14 @@ func (j journal) Save(entry rules.Entry) error {
 			w.tracef("    %s journals %s: token %d, seal %q, %v, reclaimed %t", j.node.name, entry.ID, entry.Token, entry.Seal, mounts, entry.Reclaimed != "")
 		}
 	})
+	if err != nil {
+		return err
+	}
+	return j.act(func() error { delete(j.node.journal.spilled, entry.Name()); return nil })
+}
+
+func (j journal) Spill(entry rules.Entry) error {
+	return j.act(func() error { j.node.journal.spilled[entry.Name()] = entry; return nil })
 }
 
 func (j journal) Remove(name lease.Name) error {
@@ -98,6 +130,7 @@ func (j journal) Remove(name lease.Name) error {
 			d.removed[name] = entry
 		}
 		delete(d.entries, name)
+		delete(d.spilled, name)
 		return nil
 	})
 }

@@ -31,19 +31,6 @@ func (m machine) Mounted(path string) (present bool, err error) {
 	return present, err
 }
 
-func (m machine) SetLagging(volume lease.Name, lagging bool) error {
-	return m.act(func() error { m.node.attachment(m.node.w.named(volume)).lagging = lagging; return nil })
-}
-
-func (m machine) Lagging(volume lease.Name) (lagging bool) {
-	m.node.w.do(func() { lagging = m.node.attachment(m.node.w.named(volume)).lagging })
-	return lagging
-}
-
-func (w *world) named(name lease.Name) *volume {
-	return w.volumes[slices.IndexFunc(w.volumes, func(v *volume) bool { return v.name == name })]
-}
-
 func (m machine) Forgotten(path string) (forgotten bool) {
 	m.node.w.do(func() { forgotten = !m.node.kubelet.directories[path] })
 	return forgotten
@@ -189,6 +176,11 @@ func (m machine) Unseal(v host.Volume) error {
 		n.freezeOnly(v.Name, nil)
 		return nil
 	})
+}
+
+func (m machine) WatchdogArmedBy(lease.JournalID) (armed bool) {
+	m.node.w.do(func() { armed = m.node.watchdog.due != 0 })
+	return armed
 }
 
 func (m machine) OpenWatchdog(_ lease.JournalID, timeout time.Duration) (host.Watchdog, error) {

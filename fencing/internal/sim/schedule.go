@@ -103,7 +103,7 @@ func (w *world) start(d *dice, nodes int, terms lease.Promise) {
 	for i := range nodes {
 		n := &node{
 			link: link{w: w, name: fmt.Sprint("n", i+1)}, object: rules.Node{Drivers: []string{driverName}}, frozenBy: map[lease.Name][]lease.PodUID{},
-			journal: disk{entries: map[lease.Name]rules.Entry{}, removed: map[lease.Name]rules.Entry{}},
+			journal: newDisk(),
 		}
 		n.kubelet = &kubelet{node: n, directories: map[string]bool{}}
 		for _, v := range w.volumes {

@@ -77,8 +77,8 @@ type attachment struct {
 	// open, readOnly and shut describe a filesystem's superblock. It is stale once another node has opened its own.
 	open, readOnly, shut, stale bool
 	dirty                       bool
-	// quiesced and lagging are markers in the seal directory, and busy is the driver's lock.
-	quiesced, lagging, busy bool
+	// quiesced is a marker in the seal directory, and busy is the driver's lock.
+	quiesced, busy bool
 }
 
 func (n *node) attachment(v *volume) *attachment { return n.attached[slices.Index(n.w.volumes, v)] }

@@ -158,12 +158,22 @@ func (m *Machine) CanSeal() bool {
 
 func canKill(cgroup string) bool { return exists(filepath.Join(cgroup, "cgroup.kill")) }
 
+// freeze keeps a pod from running, and from getting new containers, each of which needs a new cgroup.
+// The freezer alone does not last: systemd 252 to 255 thaws a slice whenever it stops a unit in it, such as a container.
+func (c *cgroups) freeze(uid lease.PodUID) error {
+	return errors.Join(c.control(uid, "cgroup.max.descendants", "0"), c.control(uid, "cgroup.freeze", "1"))
+}
+
+func (c *cgroups) thaw(uid lease.PodUID) error {
+	return errors.Join(c.control(uid, "cgroup.freeze", "0"), c.control(uid, "cgroup.max.descendants", "max"))
+}
+
 // control writes one of a pod's cgroup v2 files. A pod with no cgroup there needs nothing.
 func (c *cgroups) control(uid lease.PodUID, file, value string) error {
 	dirs, err := c.of(uid)
 	for _, dir := range dirs {
 		if canKill(dir) {
-			err = errors.Join(err, ignoreMissing(os.WriteFile(filepath.Join(dir, file), []byte(value), 0)))
+			err = errors.Join(err, ignoreMissing(os.WriteFile(filepath.Join(dir, file), []byte(value), 0o600)))
 		}
 	}
 	return err

@@ -78,7 +78,7 @@ func (m *Machine) freezeOnly(volume lease.Name, pods []lease.PodUID) error {
 
 	var problems []error
 	for _, pod := range pods {
-		problems = append(problems, touch(filepath.Join(dir, string(pod), string(volume))), m.cgroups.control(pod, "cgroup.freeze", "1"))
+		problems = append(problems, touch(filepath.Join(dir, string(pod), string(volume))), m.cgroups.freeze(pod))
 	}
 	for _, marker := range marked {
 		if pod := lease.PodUID(filepath.Dir(marker)); !slices.Contains(pods, pod) {
@@ -96,7 +96,7 @@ func (m *Machine) unmark(pod lease.PodUID, marker string) error {
 	} else if len(markers) > 1 {
 		return os.Remove(marker)
 	}
-	if err := m.cgroups.control(pod, "cgroup.freeze", "0"); err != nil {
+	if err := m.cgroups.thaw(pod); err != nil {
 		return err
 	}
 	return os.RemoveAll(filepath.Dir(marker))

@@ -310,8 +310,12 @@ func TestAFilesystemThatWasShutDownSaysSoAndItsPodStaysFrozen(t *testing.T) {
 		n.write(v.file)
 		n.seal(v)
 		must(t, n.ShutDown(v.Volume))
+		shut := v.traces(t)
 		if err := n.Unseal(v.Volume); !errors.Is(err, ErrShutDown) || !n.frozen() {
 			t.Errorf("got %v, frozen: %t", err, n.frozen())
+		}
+		if writeBack(v); v.traces(t) != shut {
+			t.Error("the attempt wrote to the volume")
 		}
 	})
 }

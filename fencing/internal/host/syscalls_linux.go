@@ -95,6 +95,10 @@ func setReadOnly(mount *mountinfo.Info, readOnly bool) error {
 		flag = "ro"
 	}
 	err := onFilesystem(mount, func(fd int) error {
+		// Linux 6.1 remounts an ext4 that is shut down, and writes its superblock. Reading any attribute of one fails.
+		if _, err := unix.Fgetxattr(fd, "trusted.csi-fence", nil); !readOnly && errors.Is(err, unix.EIO) {
+			return err
+		}
 		superblock, err := unix.Fspick(fd, "", unix.FSPICK_EMPTY_PATH|unix.FSPICK_CLOEXEC)
 		if err != nil {
 			return err

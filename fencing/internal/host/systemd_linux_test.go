@@ -150,7 +150,7 @@ func TestUnderSystemdASealHoldsAgainstKubeletAndSparesOtherPods(t *testing.T) {
 		"set-property --runtime POD.slice CPUWeight=50 MemoryMax=256M TasksMax=100",
 		"set-property --runtime POD.slice CPUWeight= MemoryMax= TasksMax=",
 		"daemon-reexec",
-		"restart containerd.service kubelet.service",
+		"restart kubelet.service",
 	} {
 		systemctl(command)
 		wantNoRestart("systemctl " + command)

@@ -58,7 +58,7 @@ func BenchmarkMemoryOver10000Mounts(b *testing.B) {
 			pod := addPods(c, n, fmt.Sprint(prefix, i, "-"), 1)[0]
 			run(pod)
 			pod.Stop()
-			rigtest.Must(b, pod.Kubelet.RemoveCgroup(pod.Pod))
+			rigtest.Must(b, pod.Kubelet.RemoveCgroup(pod.Pod), pod.Kubelet.RemoveDirectory(pod.Pod))
 		})
 		return memoryOf(b, n)
 	}

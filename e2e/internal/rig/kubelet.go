@@ -196,5 +196,10 @@ func (k Kubelet) SetRunning(pod lease.PodUID, running bool) error {
 	return errors.Join(os.MkdirAll(dir, 0o750), renameio.WriteFile(filepath.Join(dir, "cgroup.events"), []byte(events), 0o600, renameio.WithTempDir(dir)))
 }
 
-// RemoveCgroup is the last that kubelet does for a pod.
+// RemoveCgroup is what kubelet does for a pod that has stopped.
 func (k Kubelet) RemoveCgroup(pod lease.PodUID) error { return os.RemoveAll(k.cgroup(pod)) }
+
+// RemoveDirectory is the last that kubelet does for a pod.
+func (k Kubelet) RemoveDirectory(pod lease.PodUID) error {
+	return os.RemoveAll(filepath.Join(k.Dir, "pods", string(pod)))
+}

@@ -4,4 +4,4 @@ FUZZED := ./lease ./fencing/internal/journal ./fencing/internal/host ./deploy/in
 .PHONY: fuzz
 
 fuzz: ## Fuzz the parsers of records, journals, kubelet's paths and manifests, for FUZZTIME each
-	for package in $(FUZZED); do go test $$package -run '^$$' -fuzz . -fuzztime $(FUZZTIME) -fuzzminimizetime 10s; done
+	for package in $(FUZZED); do go test $$package -run '^$$' -fuzz . -fuzztime $(FUZZTIME) -fuzzminimizetime 10x; done

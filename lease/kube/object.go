@@ -35,6 +35,8 @@ func toLease(r lease.Record) *coordinationv1.Lease {
 		Name:        string(r.Name),
 		Labels:      map[string]string{kindLabel: string(r.Name.Kind())},
 		Annotations: make(map[string]string, len(r.Fields)),
+		// One empty entry stops the server tracking who owns each field, which makes every update cheaper.
+		ManagedFields: []metav1.ManagedFieldsEntry{{}},
 	}}
 	object.UID, object.ResourceVersion = splitRevision(r.Revision)
 	for key, value := range r.Fields {

@@ -102,12 +102,12 @@ func BenchmarkStartAndHandover(b *testing.B) {
 	}
 	compare("wrapped pod start", 20, 1.05, func(b *testing.B, _ int) time.Duration { return wrapped.timeStart(b, n1) })
 	for _, to := range s.Nodes {
-		compare("handover from n1 to "+to.Name, 7, 1.5, func(b *testing.B, i int) time.Duration {
+		compare("handover from n1 to "+to.Name, 15, 1.5, func(b *testing.B, i int) time.Duration {
 			return s.newStandby(b, fmt.Sprint("soon-", to.Name, "-", i), n1, to).timeHandover(b)
 		})
 	}
 
-	const late = 5
+	const late = 9
 	standbys := map[string][]standby{}
 	for i := range late {
 		for _, to := range s.Nodes {

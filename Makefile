@@ -23,6 +23,8 @@ test: ## Run every test that needs no root, with the race detector
 	@.ci/install etcd kube-apiserver kubectl helm promtool
 	CGO_ENABLED=1 go test -race -timeout 15m ./...
 
+# A cache that another clone shares gives that clone's paths, and misses the nolint comments of one that is gone.
+lint: export GOLANGCI_LINT_CACHE := $(TOOLS)/lint-cache
 lint: ## Run golangci-lint, go vet among its checks, on all code
 	@.ci/install golangci-lint
 	golangci-lint run

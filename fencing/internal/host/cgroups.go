@@ -37,7 +37,7 @@ func (c *cgroups) parents() ([]string, error) {
 		return nil, fmt.Errorf("the proxy cannot see the node's cgroups: %w", err)
 	}
 	hierarchies := []string{c.root}
-	if !exists(filepath.Join(c.root, "cgroup.controllers")) {
+	if !c.v2Alone() {
 		hierarchies = []string{filepath.Join(c.root, "unified"), filepath.Join(c.root, "pids"), filepath.Join(c.root, "memory")}
 	}
 	for _, hierarchy := range hierarchies {
@@ -49,6 +49,8 @@ func (c *cgroups) parents() ([]string, error) {
 	}
 	return c.kubepods, nil
 }
+
+func (c *cgroups) v2Alone() bool { return exists(filepath.Join(c.root, "cgroup.controllers")) }
 
 func findKubepods(dir string, depth int) ([]string, error) {
 	children, err := subdirectories(dir)
@@ -158,14 +160,22 @@ func (m *Machine) CanSeal() bool {
 
 func canKill(cgroup string) bool { return exists(filepath.Join(cgroup, "cgroup.kill")) }
 
-// freeze keeps a pod from running, and from getting new containers, each of which needs a new cgroup.
-// The freezer alone does not last: systemd 252 to 255 thaws a slice whenever it stops a unit in it, such as a container.
 func (c *cgroups) freeze(uid lease.PodUID) error {
-	return errors.Join(c.control(uid, "cgroup.max.descendants", "0"), c.control(uid, "cgroup.freeze", "1"))
+	return errors.Join(c.limitNewCgroups(uid, "0"), c.control(uid, "cgroup.freeze", "1"))
 }
 
 func (c *cgroups) thaw(uid lease.PodUID) error {
-	return errors.Join(c.control(uid, "cgroup.freeze", "0"), c.control(uid, "cgroup.max.descendants", "max"))
+	return errors.Join(c.control(uid, "cgroup.freeze", "0"), c.limitNewCgroups(uid, "max"))
+}
+
+// limitNewCgroups keeps new containers out where a freeze does not last: systemd thaws a slice whenever it stops a unit in it.
+func (c *cgroups) limitNewCgroups(uid lease.PodUID, limit string) error {
+	if !c.v2Alone() {
+		// On hybrid, runc ignores a v2 cgroup that it cannot make, and runs the container outside the pod's, unfrozen.
+		// systemd uses no freezer there.
+		return nil
+	}
+	return c.control(uid, "cgroup.max.descendants", limit)
 }
 
 // control writes one of a pod's cgroup v2 files. A pod with no cgroup there needs nothing.

@@ -138,3 +138,14 @@ func TestStopActsOnTheWritersCgroupAloneAndWaitsForItToEmpty(t *testing.T) {
 		})
 	}
 }
+
+func TestOnHybridCgroupsASealedPodsNewContainersCanStillEnterItsFreezer(t *testing.T) {
+	root, pod := t.TempDir(), podCgroups["cgroupfs burstable"]
+	fakeV2(t, root+"/unified", pod, false)
+	limit := filepath.Join(root, "unified", pod, "cgroup.max.descendants")
+	writeFile(t, limit, "max")
+	must(t, New(Config{CgroupRoot: root, SealDir: t.TempDir()}).Stop(Volume{Name: "volume-a", Writers: []lease.PodUID{podA}}))
+	if frozen := readFile(t, filepath.Join(root, "unified", pod, "cgroup.freeze")); frozen != "1" || readFile(t, limit) != "max" {
+		t.Errorf("cgroup.freeze is %q, and cgroup.max.descendants %q", frozen, readFile(t, limit))
+	}
+}

@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/host"
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
@@ -90,6 +91,15 @@ func (a *Agent) keepPromise(v *volume) {
 	if a.refresh(v, ""); v.entry.Promised() && a.self().Overdue {
 		a.note(v, v.entry.Sealed(rules.SealPromise))
 	}
+}
+
+// withinPromise shortens a wait for the store that holds a path's lock.
+// A seal needs that lock to end a doubt, and the watchdog will not wait.
+func (a *Agent) withinPromise(v *volume, timeout time.Duration) time.Duration {
+	if left := a.heart.standing.Load().Deadline.Sub(a.machine.Now()); left > 0 && v.snapshot().Promised() {
+		return min(timeout, left)
+	}
+	return timeout
 }
 
 // shutPromised reports whether every sealed auto volume is shut down. A proxy that is stopped while it is cut off

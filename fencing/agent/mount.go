@@ -95,11 +95,7 @@ func (a *Agent) consult(ctx context.Context, c *call) (rules.Decision, error) {
 	if a.observing() {
 		timeout = observePatience
 	}
-	// A seal needs this path's lock to end a doubt, and the watchdog will not wait for the store.
-	if left := a.heart.standing.Load().Deadline.Sub(a.machine.Now()); left > 0 && c.volume.snapshot().Promised() {
-		timeout = min(timeout, left)
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
+	ctx, cancel := context.WithTimeout(ctx, a.withinPromise(c.volume, timeout))
 	defer cancel()
 	leave, err := a.awaitTurn(ctx)
 	if err != nil {

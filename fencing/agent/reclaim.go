@@ -69,7 +69,7 @@ func (a *Agent) reclaim(ctx context.Context, v *volume, m rules.Mount) (err erro
 	var when rules.Reclaim
 	var known bool
 	if v.locked(func() { when = a.mayReclaim(v, m) }); when == rules.ReclaimIfUnwanted {
-		lookup, cancel := context.WithTimeout(ctx, storeTimeout)
+		lookup, cancel := context.WithTimeout(ctx, a.withinPromise(v, storeTimeout))
 		defer cancel()
 		pods, err = a.cluster.CurrentPods(lookup)
 		known = err == nil
@@ -86,8 +86,8 @@ func (a *Agent) reclaim(ctx context.Context, v *volume, m rules.Mount) (err erro
 			err = a.commit(v, e)
 		}
 	})
-	if !proceed {
-		pause(ctx, retryPause)
+	if !proceed && when == rules.ReclaimNow {
+		pause(ctx, retryPause) // Nothing else paces this kind.
 	}
 	if !proceed || err != nil {
 		return err

@@ -103,6 +103,9 @@ func TestOverstays(t *testing.T) {
 	old := podOn("n1", "old", "data")
 	deleted := with(old, func(p *Pod) { p.Deleted, p.Grace = true, time.Hour })
 	successor := with(podOn("n2", "new", "data"), func(p *Pod) { p.Pending = true })
+	reader := func(claims ...string) Pod {
+		return with(podOn("n1", "reader", claims...), func(p *Pod) { p.Claims[0].ReadOnly = true })
+	}
 	unmounting := with(proxyOn("n1"), func(n *lease.Node) { n.Notes = []lease.Note{{Kind: lease.NoteReleasing, Volume: v.Name()}} })
 	for name, c := range map[string]struct {
 		proxy       lease.Node
@@ -117,6 +120,8 @@ func TestOverstays(t *testing.T) {
 		"nobody waits":                {proxyOn("n1"), []Pod{deleted}, nil, time.Hour + kubeletMargin, false},
 		"a StatefulSet waits unseen":  {proxyOn("n1"), []Pod{with(deleted, func(p *Pod) { p.OwnerKind = "StatefulSet" })}, nil, time.Hour + kubeletMargin, true},
 		"force-deleted":               {proxyOn("n1"), []Pod{successor}, nil, assumedGrace + kubeletMargin, true},
+		"a reader beside it":          {proxyOn("n1"), []Pod{deleted, successor, reader("data")}, nil, time.Hour + kubeletMargin, true},
+		"one that writes elsewhere":   {proxyOn("n1"), []Pod{deleted, successor, reader("data", "other")}, nil, 0, false},
 		"kubelet is unmounting it":    {unmounting, []Pod{deleted, successor}, nil, 0, false},
 		"never during maintenance":    {proxyOn("n1"), []Pod{deleted, successor}, &lease.Maintenance{}, 0, false},
 		"never of an observing proxy": {with(proxyOn("n1"), func(n *lease.Node) { n.Mode = lease.ModeObserve }), []Pod{deleted, successor}, nil, 0, false},

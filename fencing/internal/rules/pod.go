@@ -60,3 +60,7 @@ func (p Pod) Writes(claim lease.Ref) bool {
 
 // Active reports whether the pod is meant to run.
 func (p Pod) Active() bool { return !p.Terminal && !p.Deleted }
+
+func (p Pod) writesOnlyOthersThan(claim lease.Ref) bool {
+	return !p.Writes(claim) && slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return !use.ReadOnly })
+}

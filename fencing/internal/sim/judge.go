@@ -147,6 +147,14 @@ func (c *container) mayBeStopped() bool {
 	})
 }
 
+// readsWhatWasSealed is true for a pod that writes nothing, beside a deleted writer from which a seal took the volume.
+func (c *container) readsWhatWasSealed() bool {
+	return !slices.ContainsFunc(c.workload.uses, func(u use) bool { return !u.readOnly }) && slices.ContainsFunc(c.workload.uses, func(u use) bool {
+		last := u.record.LastRelease
+		return last != nil && last.Evidence == lease.EvidenceSealed && last.Node == c.node.name
+	})
+}
+
 func (w *world) judgeStop(c *container) {
 	if w.reach(WriterSealed); !c.mayBeStopped() {
 		w.violate("a healthy writer was stopped: %s killed pod %s", c.node.name, c.Name)
@@ -165,7 +173,7 @@ func (w *world) judgeShutDown(a *attachment) {
 // judgeEviction lets pass what was decided on a view that a bad link had made stale: no precondition can prevent that.
 func (w *world) judgeEviction(p *pod) {
 	w.reach(PodEvicted)
-	if c := w.node(p.Node).container(p.UID); c != nil && c.served() && !c.mayBeStopped() && !w.controller.outOfTouch {
+	if c := w.node(p.Node).container(p.UID); c != nil && c.served() && !c.mayBeStopped() && !c.readsWhatWasSealed() && !w.controller.outOfTouch {
 		w.violate("a healthy writer was stopped: the controller evicted pod %s", p.Name)
 	}
 }

@@ -105,6 +105,7 @@ func (a *Agent) applySeal(v *volume) (again time.Duration, finished bool) {
 	}
 	if v.seal.problem = after.problem; e.Seal != rules.Unsealed && !after.confirmed {
 		// The watchdog will not wait for a tender, which may itself be waiting for the store.
+		a.refresh(v, "")
 		a.reclaimForgotten(v)
 	}
 	v.mu.Unlock()

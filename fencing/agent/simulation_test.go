@@ -161,6 +161,7 @@ func TestSimulatedSchedulesThatOnceFailed(t *testing.T) {
 		24773: "a pod with two volumes, one of them unstaged by the proxy", 54923: "the same, with a rival on its node",
 		26675: "a crash between a release and its note, on a full disk", 51033: "a seal that a full disk missed",
 		129207: "a reclaim that waits for the API server past the deadline",
+		221907: "an unstage in doubt, behind a target whose pod the seal has killed",
 	} {
 		if outcome := simulate(t, sim.Random, seed); outcome.Violation != "" {
 			t.Errorf("seed %d, %s: %s", seed, what, outcome.Violation)

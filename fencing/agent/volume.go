@@ -186,6 +186,9 @@ func (a *Agent) update(v *volume, change func(rules.Entry) rules.Entry) {
 
 func (a *Agent) replace(v *volume, next rules.Entry) {
 	last := v.entry
+	if reflect.DeepEqual(next, last) {
+		return // The journal was retried. Waking the sealer, which retries it, would spin.
+	}
 	v.entry = next
 	if last.Seal != rules.Unsealed || next.Seal != rules.Unsealed {
 		a.sealChanged(v, last)

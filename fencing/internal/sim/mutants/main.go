@@ -5,7 +5,6 @@ package main
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -17,7 +16,7 @@ import (
 )
 
 var (
-	schedules = flag.String("schedules", "30000", "how many schedules a weakening may survive")
+	schedules = flag.String("schedules", "100000", "how many schedules a weakening may survive")
 	violation = regexp.MustCompile(`seed \d+: .*`)
 )
 
@@ -50,14 +49,10 @@ func (m mutant) try() (verdict string, err error) {
 	output, err := exec.Command("go", "test", "-overlay", overlay, "-vet=off", "-count=1", "-timeout=1h", "./fencing/agent",
 		"-run", "^TestSimulatedFaultsBreakNoGuarantee$", "-sim.schedules", *schedules, "-sim.only", cmp.Or(m.violation, "two writers")).CombinedOutput()
 	switch found := violation.Find(output); {
-	case err == nil && m.harmless != "":
-		return "harmless: " + m.harmless, nil
 	case err == nil:
 		return "", fmt.Errorf("it survived %s schedules", *schedules)
 	case found == nil:
 		return "", fmt.Errorf("the test failed for another reason:\n%s", output)
-	case m.harmless != "":
-		return "", errors.New("it is listed as harmless, and caught by " + string(found))
 	default:
 		return "caught by " + string(found), nil
 	}

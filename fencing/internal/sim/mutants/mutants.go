@@ -6,8 +6,6 @@ type mutant struct {
 	edits []edit
 	// violation is how the failure must start, if not with two writers.
 	violation string
-	// harmless, if set, is why the shipped design does not rest on the rule. The simulation must then find nothing.
-	harmless string
 }
 
 type edit struct{ file, old, new string }
@@ -27,7 +25,7 @@ var mutants = []mutant{
 	{name: "resume-keeps-epoch", edits: []edit{
 		{record, "hold.Writer, hold.Since = r.Hold.Writer, r.Hold.Since", "hold.Writer, hold.Since, hold.Epoch = r.Hold.Writer, r.Hold.Since, r.Hold.Epoch"},
 		{gate, " && s.Epoch == epoch", ""},
-	}, harmless: "each round of releases starts with a compare-and-swap on the node's record, which fails after the heartbeat that a resume needs"},
+	}},
 	{name: "resume-without-hb", edits: []edit{{gate, "s.Heard && !s.Overdue && s.Epoch == epoch", "true"}}},
 	{name: "stale-resume-ack", edits: []edit{{record, " && self.mayTake(w.Next.Hold.Policy, w.Next.Hold.Epoch)", ""}}},
 	{name: "no-watchdog", edits: []edit{{guard, "case standing.Terms == nil:", "case true:"}, {heartbeat, " && a.dog.armed()", ""}}},

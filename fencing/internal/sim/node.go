@@ -125,6 +125,8 @@ type container struct {
 	node *node
 	// A process that was killed stays in the cgroup until it has closed its files.
 	running, killed bool
+	// open is what it has yet to close.
+	open []use
 }
 
 func (n *node) container(uid lease.PodUID) *container {
@@ -146,7 +148,7 @@ func (c *container) frozen() bool {
 func (c *container) start() {
 	n := c.node
 	n.w.tracef("pod %s starts on %s", c.Name, n.name)
-	c.running, c.killed, c.Pending = true, false, false
+	c.running, c.killed, c.Pending, c.open = true, false, false, c.workload.uses
 	for _, u := range c.workload.uses {
 		a := n.attachment(u.volume)
 		if !a.has(u.target(c.UID)) {
@@ -163,13 +165,16 @@ func (c *container) kill() {
 	}
 	c.killed = true
 	n := c.node
-	n.later(n.w.dice(c.Name, "exit").upTo(50*time.Millisecond), func() { c.exit(c.workload.uses) })
+	n.later(n.w.dice(c.Name, "exit").upTo(50*time.Millisecond), c.exit)
 }
 
 // exit closes each volume in turn. If the process had the last use of one, that writes, and can hang.
-func (c *container) exit(open []use) {
-	if len(open) > 0 {
-		c.node.attachment(open[0].volume).letGo(c, func() { c.exit(open[1:]) })
+func (c *container) exit() {
+	if len(c.open) > 0 {
+		c.node.attachment(c.open[0].volume).letGo(c, func() {
+			c.open = c.open[1:]
+			c.exit()
+		})
 		return
 	}
 	c.running = false
@@ -178,8 +183,8 @@ func (c *container) exit(open []use) {
 }
 
 func (c *container) uses(v *volume) (use, bool) {
-	if i := slices.IndexFunc(c.workload.uses, func(u use) bool { return u.volume == v }); i >= 0 && c.running {
-		return c.workload.uses[i], true
+	if i := slices.IndexFunc(c.open, func(u use) bool { return u.volume == v }); i >= 0 {
+		return c.open[i], true
 	}
 	return use{}, false
 }

@@ -83,7 +83,11 @@ func (a *Agent) reclaim(ctx context.Context, v *volume, m rules.Mount) (err erro
 		proceed = when != rules.ReclaimNever && (when != rules.ReclaimIfUnwanted || !a.wanted(v, m, pods, known)) && (!m.IsStaging() || len(v.busy) == 1)
 		if err = nil; proceed && m.IsStaging() && m.State != rules.InDoubt {
 			e.Reclaimed = m.Path
-			err = a.commit(v, e)
+			if when == rules.ReclaimNow {
+				a.note(v, e) // A seal is waiting, and a full disk is no reason to reset the node.
+			} else {
+				err = a.commit(v, e)
+			}
 		}
 	})
 	if !proceed && when == rules.ReclaimNow {

@@ -162,6 +162,7 @@ func TestSimulatedSchedulesThatOnceFailed(t *testing.T) {
 		26675: "a crash between a release and its note, on a full disk", 51033: "a seal that a full disk missed",
 		129207: "a reclaim that waits for the API server past the deadline",
 		221907: "an unstage in doubt, behind a target whose pod the seal has killed",
+		553408: "an unstage in doubt, on a full disk",
 	} {
 		if outcome := simulate(t, sim.Random, seed); outcome.Violation != "" {
 			t.Errorf("seed %d, %s: %s", seed, what, outcome.Violation)

@@ -54,7 +54,8 @@ func (s *situation) explainHolder(f *findings, u use) {
 		held.then("That node was asked to seal it, and releases it once the writer is stopped:", "csi-fence", "status", c.Name, "-n", c.Namespace, "--watch")
 	case stopping:
 		held.then("That pod was told to stop, but its node has not seen it unmounted with no process left. "+
-			"Once its grace period is over, the controller has it sealed, unless a maintenance window is open. To have it killed now:", releaseCommand(c)...)
+			"Once its grace period is over, the controller has it sealed, unless a maintenance window is open "+
+			"or a pod there that reads this volume writes another. To have it killed now:", releaseCommand(c)...)
 	case deployment != nil:
 		f.add(Problem, "rolling-update", "the rollout of Deployment %s can never finish: RollingUpdate keeps the old pod until this one is ready, and this one waits for the old pod's volume.", deployment.Name).
 			then("Stop the old pod first, now and in later rollouts:", recreateCommand(deployment.Namespace, deployment.Name)...)

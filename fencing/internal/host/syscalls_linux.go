@@ -95,9 +95,9 @@ func setReadOnly(mount *mountinfo.Info, readOnly bool) error {
 		flag = "ro"
 	}
 	err := onFilesystem(mount, func(fd int) error {
-		// Linux 6.1 remounts an ext4 that is shut down, and writes its superblock. Reading any attribute of one fails.
-		if _, err := unix.Fgetxattr(fd, "trusted.csi-fence", nil); !readOnly && errors.Is(err, unix.EIO) {
-			return err
+		// Linux 6.1 remounts an ext4 that is shut down, and writes its superblock.
+		if !readOnly && isShutDown(fd) {
+			return unix.EIO
 		}
 		superblock, err := unix.Fspick(fd, "", unix.FSPICK_EMPTY_PATH|unix.FSPICK_CLOEXEC)
 		if err != nil {
@@ -113,6 +113,12 @@ func setReadOnly(mount *mountinfo.Info, readOnly bool) error {
 		return fmt.Errorf("remount %q %s: %w", mount.Mountpoint, flag, err)
 	}
 	return nil
+}
+
+// isShutDown reads an attribute that no file has, which fails differently on a filesystem that is shut down.
+func isShutDown(fd int) bool {
+	_, err := unix.Fgetxattr(fd, "trusted.csi-fence", nil)
+	return errors.Is(err, unix.EIO)
 }
 
 func shutDown(mount *mountinfo.Info) error {

@@ -66,7 +66,7 @@ func (m *Machine) claimWatchdog(owner lease.JournalID) (claim string, inherited 
 	if err := os.Symlink(string(owner), claim); !errors.Is(err, fs.ErrExist) {
 		return claim, false, err
 	}
-	if !m.WatchdogArmedBy(owner) {
+	if !claimedBy(claim, owner) {
 		return "", false, syscall.EBUSY
 	}
 	return claim, true, nil
@@ -74,9 +74,13 @@ func (m *Machine) claimWatchdog(owner lease.JournalID) (claim string, inherited 
 
 // WatchdogArmedBy reports whether a proxy with this journal has armed the device since the boot, and not disarmed it.
 func (m *Machine) WatchdogArmedBy(owner lease.JournalID) bool {
-	claim, claimErr := m.watchdogClaim()
+	claim, err := m.watchdogClaim()
+	return err == nil && claimedBy(claim, owner)
+}
+
+func claimedBy(claim string, owner lease.JournalID) bool {
 	claimant, err := os.Readlink(claim)
-	return claimErr == nil && err == nil && claimant == string(owner)
+	return err == nil && claimant == string(owner)
 }
 
 func (m *Machine) watchdogClaim() (string, error) {

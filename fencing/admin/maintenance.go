@@ -57,7 +57,7 @@ func (c *Client) StopMaintenance(ctx context.Context) (bool, error) {
 		return nil
 	})
 	if errors.Is(err, errClosed) {
-		return false, nil
+		return false, c.needProxies(ctx, "")
 	}
 	return err == nil, err
 }

@@ -15,12 +15,13 @@ import (
 // SetMode overrides the mode of one driver or, if driver is empty, of all. An empty mode removes the override.
 // It returns once every proxy reports the mode.
 func (c *Client) SetMode(ctx context.Context, mode lease.Mode, driver string, limit time.Duration) error {
-	if mode != "" {
-		if err := c.needProxies(ctx, driver); err != nil {
-			return err
-		}
-	}
 	cluster, err := lease.Update(ctx, c.Store, lease.ClusterName, func(cluster *lease.Cluster) error {
+		// An override can be removed after the proxies that it was for have gone.
+		if mode != "" || !hasOverride(*cluster, driver) {
+			if err := c.needProxies(ctx, driver); err != nil {
+				return err
+			}
+		}
 		switch {
 		case driver == "":
 			// The emergency exit must not be held shut by an older order for one driver.
@@ -49,18 +50,29 @@ func (c *Client) SetMode(ctx context.Context, mode lease.Mode, driver string, li
 	return nil
 }
 
-// needProxies keeps an order to the wrong store, or for a mistyped driver, from looking like a success.
-func (c *Client) needProxies(ctx context.Context, driver string) error {
+func hasOverride(cluster lease.Cluster, driver string) bool {
+	if driver == "" {
+		return cluster.Mode != "" || len(cluster.DriverModes) > 0
+	}
+	return cluster.DriverModes[driver] != ""
+}
+
+// someProxies returns the proxies' records. It fails if there are none, so that an order to the wrong store is no success.
+func (c *Client) someProxies(ctx context.Context) ([]lease.Node, error) {
 	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
-	switch {
-	case err != nil:
-		return err
-	case len(nodes) == 0:
-		return errors.New(noProxies)
-	case driver != "" && !slices.ContainsFunc(nodes, func(n lease.Node) bool { return n.Driver == driver }):
+	if err == nil && len(nodes) == 0 {
+		err = errors.New(noProxies)
+	}
+	return nodes, err
+}
+
+// needProxies fails unless a proxy wraps the driver or, if that is empty, any.
+func (c *Client) needProxies(ctx context.Context, driver string) error {
+	nodes, err := c.someProxies(ctx)
+	if err == nil && driver != "" && !slices.ContainsFunc(nodes, func(n lease.Node) bool { return n.Driver == driver }) {
 		return fmt.Errorf("no proxy wraps driver %q; csi-fence status --nodes lists the drivers", driver)
 	}
-	return nil
+	return err
 }
 
 // Waiting returns the pods that the proxies of one driver, or of all, are keeping from a volume. Observe mode lets them in.

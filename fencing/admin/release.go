@@ -112,6 +112,9 @@ func (c *Client) findReleasable(ctx context.Context, order ReleaseOrder, plan *R
 			c.Progress("Leaving out a volume that the node may hold: " + damage.Error())
 		}
 		volumes = slices.DeleteFunc(volumes, func(v lease.Volume) bool { return v.Hold == nil || v.Hold.Node != order.Node })
+		if err == nil && len(volumes) == 0 {
+			return nil, c.needProxyOn(ctx, order.Node)
+		}
 		slices.SortFunc(volumes, func(a, b lease.Volume) int { return strings.Compare(a.String(), b.String()) })
 		return volumes, err
 	}
@@ -128,6 +131,15 @@ func (c *Client) findReleasable(ctx context.Context, order ReleaseOrder, plan *R
 		plan.Node, plan.Freed = v.LastRelease.Node, []lease.Volume{v}
 	}
 	return nil, nil
+}
+
+// needProxyOn keeps a mistyped node, or the wrong store, from looking like a node that holds nothing.
+func (c *Client) needProxyOn(ctx context.Context, node string) error {
+	nodes, err := c.someProxies(ctx)
+	if err == nil && !slices.Contains(nodeNames(nodes), node) {
+		return fmt.Errorf("no proxy on node %q has a record, and no volume is held there; csi-fence status --nodes lists the nodes", node)
+	}
+	return err
 }
 
 // Release carries out a plan, and returns the volumes that it freed, with an error if any were not.

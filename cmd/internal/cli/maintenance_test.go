@@ -20,11 +20,17 @@ func (s *stage) obey(ctx context.Context, n *lease.Node) error {
 func modeAndMaintenanceWaitForEveryProxy(s *stage) {
 	s.expect("mode observe", 1, "no proxy has a record")
 	s.expect("maintenance start --for 1h", 1, "no proxy has a record")
+	s.expect("mode default", 1, "no proxy has a record")
+	s.expect("maintenance stop", 1, "no proxy has a record")
 	s.wrapped("n1", "stopped")
 	s.proxy("stopped", func(n *lease.Node) { n.Stopped = true })
 	s.beat("n1", s.obey)
 	s.play("mode")
 	s.play("maintenance")
+	s.expect(`mode observe --driver ""`, 1, "--driver needs")
+	s.expect("mode default --driver disk.csi", 1, `no proxy wraps driver "disk.csi"`)
+	change(s, lease.ClusterName, func(c *lease.Cluster) { c.DriverModes = map[string]lease.Mode{"unwrapped.since": lease.ModeObserve} })
+	s.expect("mode default --driver unwrapped.since", 0, "The override is removed")
 
 	s.wrapped("n2")
 	stop := s.beat("n2", s.obey, func(_ context.Context, n *lease.Node) error { n.Promise = &lease.Promise{}; return nil })

@@ -37,6 +37,10 @@ The mode overrides each proxy's --mode until "default" removes it.`,
 			if err != nil && !strings.EqualFold(args[0], noOverride) {
 				return fmt.Errorf("%q is not one of %v", args[0], cmd.ValidArgs)
 			}
+			// An unset shell variable must not turn the fence off for every driver.
+			if cmd.Flags().Changed("driver") && driver == "" {
+				return errors.New("--driver needs a driver's name; for all drivers, leave it out")
+			}
 			op, err := o.connect(cmd)
 			if err != nil {
 				return err

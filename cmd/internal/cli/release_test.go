@@ -53,7 +53,9 @@ func releaseAsksALiveNodeToSeal(s *stage) {
 }
 
 func releaseTakesFromASilentNodeOnlyOnOnesWord(s *stage) {
+	s.expect("release --node n1 --reason test --yes --node-is-off", 1, "check --store, --lease-namespace")
 	holdOnN1(s, "data", "logs", "queue")
+	s.expect("release --node n11 --reason test --yes --node-is-off", 1, `no proxy on node "n11" has a record`)
 	s.silence("n1")
 	s.hold("db/elsewhere", "db/other", "n2")
 	s.play("release-silent")

@@ -135,7 +135,6 @@ func adder[T any, P interface {
 
 // checkSpelling refuses what the API server would refuse and an audit would misread.
 func checkSpelling(object metav1.Object) error {
-	var modes []corev1.PersistentVolumeAccessMode
 	switch o := object.(type) {
 	case *appsv1.Deployment:
 		return oneOf("strategy.type", o.Spec.Strategy.Type, appsv1.RecreateDeploymentStrategyType, appsv1.RollingUpdateDeploymentStrategyType)
@@ -143,12 +142,22 @@ func checkSpelling(object metav1.Object) error {
 		return oneOf("concurrencyPolicy", o.Spec.ConcurrencyPolicy, batchv1.AllowConcurrent, batchv1.ForbidConcurrent, batchv1.ReplaceConcurrent)
 	case *appsv1.StatefulSet:
 		for _, template := range o.Spec.VolumeClaimTemplates {
-			modes = append(modes, template.Spec.AccessModes...)
+			if err := checkAccessModes(template.Spec.AccessModes); err != nil {
+				return fmt.Errorf("claim template %.64q: %w", template.Name, err)
+			}
 		}
 	case *corev1.PersistentVolumeClaim:
-		modes = o.Spec.AccessModes
+		return checkAccessModes(o.Spec.AccessModes)
 	case *corev1.PersistentVolume:
-		modes = o.Spec.AccessModes
+		return checkAccessModes(o.Spec.AccessModes)
+	}
+	return nil
+}
+
+// checkAccessModes keeps a volume whose modes are missing or mistyped from passing for one that is shared on purpose.
+func checkAccessModes(modes []corev1.PersistentVolumeAccessMode) error {
+	if len(modes) == 0 {
+		return errors.New("it has no accessModes, and Kubernetes would refuse it")
 	}
 	for _, mode := range modes {
 		if err := oneOf("access mode", mode, corev1.ReadWriteOnce, corev1.ReadWriteOncePod, corev1.ReadWriteMany, corev1.ReadOnlyMany); err != nil {

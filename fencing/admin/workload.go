@@ -31,6 +31,8 @@ type workload struct {
 	overlaps bool
 	// templates are a StatefulSet's. Each of its pods has claims of its own from them.
 	templates []corev1.PersistentVolumeClaim
+	// firstOrdinal is the number of a StatefulSet's first pod.
+	firstOrdinal int
 }
 
 func (w workload) String() string { return w.kind + " " + w.Namespace + "/" + w.Name }
@@ -86,7 +88,11 @@ func (inv *Inventory) workloads() []workload {
 		all = append(all, workload{kind: "Deployment", ObjectMeta: &d.ObjectMeta, spec: &d.Spec.Template.Spec, pods: replicasOf(d.Spec.Replicas), rollout: rolloutOf(d)})
 	}
 	for _, s := range inv.statefulSets {
-		all = append(all, workload{kind: "StatefulSet", ObjectMeta: &s.ObjectMeta, spec: &s.Spec.Template.Spec, pods: replicasOf(s.Spec.Replicas), templates: s.Spec.VolumeClaimTemplates})
+		w := workload{kind: "StatefulSet", ObjectMeta: &s.ObjectMeta, spec: &s.Spec.Template.Spec, pods: replicasOf(s.Spec.Replicas), templates: s.Spec.VolumeClaimTemplates}
+		if s.Spec.Ordinals != nil {
+			w.firstOrdinal = int(s.Spec.Ordinals.Start)
+		}
+		all = append(all, w)
 	}
 	for _, r := range inv.replicaSets {
 		all = append(all, workload{kind: "ReplicaSet", ObjectMeta: &r.ObjectMeta, spec: &r.Spec.Template.Spec, pods: replicasOf(r.Spec.Replicas)})
@@ -149,8 +155,9 @@ func (w workload) users() []user {
 		users = append(users, u)
 	}
 	for i, template := range w.templates {
-		for ordinal := range min(w.pods, mostOrdinals) {
-			u := user{workload: w, replicas: w.pods, claim: lease.Ref{Namespace: w.Namespace, Name: template.Name + "-" + w.Name + "-" + strconv.Itoa(ordinal)}, template: &w.templates[i]}
+		for n := range min(w.pods, mostOrdinals) {
+			name := template.Name + "-" + w.Name + "-" + strconv.Itoa(w.firstOrdinal+n)
+			u := user{workload: w, replicas: w.pods, claim: lease.Ref{Namespace: w.Namespace, Name: name}, template: &w.templates[i]}
 			u.pods = 1
 			users = append(users, u)
 		}

@@ -31,7 +31,7 @@ Exit codes: 0 clean, 1 findings, 2 could not tell.`,
 		Example: `  csi-fence audit -A
   csi-fence audit -f mysql.yaml -f storage.yaml
   helm template db ./chart | csi-fence audit -f - -n db`,
-		Args: cobra.NoArgs,
+		Args: filesByFlag,
 		RunE: o.run,
 	}
 	o.addFlags(cmd)

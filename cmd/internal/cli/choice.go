@@ -29,8 +29,8 @@ func (c choice[T]) Set(text string) (err error) {
 // oneOf reads any of these words, in any letter case.
 func oneOf[T ~string](known ...T) func(string) (T, error) {
 	return func(text string) (T, error) {
-		if value := T(strings.ToLower(text)); slices.Contains(known, value) {
-			return value, nil
+		if i := slices.IndexFunc(known, func(word T) bool { return strings.EqualFold(string(word), text) }); i >= 0 {
+			return known[i], nil
 		}
 		return "", fmt.Errorf("%q is not one of %v", text, known)
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-fence/csi-fence/deploy/inject"
 	"github.com/csi-fence/csi-fence/deploy/manifest"
@@ -25,7 +26,7 @@ func (o *injectOptions) addFlags(flags *pflag.FlagSet) {
 	sidecar := &o.sidecar
 	flags.StringVarP(&o.namespace, "namespace", "n", "", "namespace of workloads that name none, for their RBAC")
 	flags.StringVar(&sidecar.Image, "image", "", "csi-fence's image (required)")
-	flags.StringVar((*string)(&sidecar.ImagePullPolicy), "image-pull-policy", "", "Always, IfNotPresent or Never")
+	flags.Var(newChoice(&sidecar.ImagePullPolicy, "", oneOf(corev1.PullAlways, corev1.PullIfNotPresent, corev1.PullNever)), "image-pull-policy", "Always, IfNotPresent or Never")
 	flags.StringArrayVar(&sidecar.ImagePullSecrets, "image-pull-secret", nil, "Secret in the driver's namespace to pull the image with (repeatable)")
 	flags.Var(newChoice(&sidecar.Mode, lease.ModeEnforce, lease.ParseMode), "mode", "enforce, or observe to only report")
 	flags.Var(newChoice(&sidecar.Failover, lease.FailoverManual, lease.ParseFailover), "failover", "manual or auto, for volumes that do not say")
@@ -58,7 +59,7 @@ The input is YAML or JSON, of at most 16 MiB. Nothing is sent to a cluster.`,
   # A driver that is already running, reporting only
   kubectl -n kube-system get daemonset csi-nfs-node -o yaml |
     csi-fence inject --image REGISTRY/csi-fence:TAG --mode observe | kubectl apply -f -`,
-		Args: cobra.NoArgs,
+		Args: filesByFlag,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			switch {
 			case o.sidecar.Image == "":
@@ -71,6 +72,9 @@ The input is YAML or JSON, of at most 16 MiB. Nothing is sent to a cluster.`,
 			if err := checkProxyArgs(o.sidecar.ProxyArgs); err != nil {
 				return fmt.Errorf("--proxy-arg: %w", err)
 			}
+			if o.sidecar.Failover == lease.FailoverAuto && o.sidecar.Watchdog == "" {
+				warn(cmd, "--failover auto needs --watchdog: without one, every volume stays manual")
+			}
 			return o.filter(cmd, func(file manifest.File) (inject.Result, error) { return inject.Inject(file, o.namespace, o.sidecar) })
 		},
 	}
@@ -79,7 +83,7 @@ The input is YAML or JSON, of at most 16 MiB. Nothing is sent to a cluster.`,
 }
 
 // checkProxyArgs catches a typo here, since on the nodes it would take the driver down.
-func checkProxyArgs(args []string) error {
+func checkProxyArgs(args []string) (err error) {
 	flags := newProxyCommand().Flags()
 	if err := flags.Parse(args); err != nil {
 		return err
@@ -87,5 +91,10 @@ func checkProxyArgs(args []string) error {
 	if flags.NArg() > 0 {
 		return fmt.Errorf("%q is no flag: write each as --NAME=VALUE", flags.Arg(0))
 	}
-	return nil
+	flags.Visit(func(flag *pflag.Flag) {
+		if length, notDuration := flags.GetDuration(flag.Name); notDuration == nil && length <= 0 {
+			err = fmt.Errorf("--%s must be positive", flag.Name)
+		}
+	})
+	return err
 }

@@ -37,7 +37,7 @@ func pipeThrough(t *testing.T, input, args string) (stdout, stderr string, code 
 }
 
 func TestTheProxyAcceptsEveryFlagThatInjectWrites(t *testing.T) {
-	wrapped, stderr, _ := pipeThrough(t, nodePlugin, "inject --image i --mode Observe --failover auto --watchdog /dev/watchdog "+
+	wrapped, stderr, _ := pipeThrough(t, nodePlugin, "inject --image i --image-pull-policy never --mode Observe --failover auto --watchdog /dev/watchdog "+
 		"--self-fence-after 4s --watchdog-timeout 2s --metrics-port 9810 --proxy-arg=--log-level=debug --store etcd --etcd-endpoints https://a,https://b "+
 		"--etcd-prefix /p --etcd-secret s --etcd-cacert ca --etcd-cert crt --etcd-key key --etcd-username u --etcd-password-file password")
 	file, err := manifest.Read(strings.NewReader(wrapped))
@@ -51,6 +51,9 @@ func TestTheProxyAcceptsEveryFlagThatInjectWrites(t *testing.T) {
 	}
 	if err != nil {
 		t.Fatal(err)
+	}
+	if policy := set.Spec.Template.Spec.Containers[1].ImagePullPolicy; policy != corev1.PullNever || stderr != "" {
+		t.Errorf("the pull policy is %q, with warnings %q", policy, stderr)
 	}
 	for flag, want := range map[string]string{
 		"mode": "observe", "failover": "auto", "watchdog": "/host/watchdog/watchdog", "self-fence-after": "4s", "watchdog-timeout": "2s",
@@ -67,15 +70,24 @@ func TestTheProxyAcceptsEveryFlagThatInjectWrites(t *testing.T) {
 
 func TestInjectRefusesASidecarThatCouldNotStart(t *testing.T) {
 	for args, want := range map[string]string{
-		"inject":                                   "--image is required",
-		"inject --image i -f a -f b":               "one file",
-		"inject --image i --etcd-endpoints a":      "--store etcd",
-		"inject --image i --proxy-arg=--log-lvl=x": "unknown flag",
-		"inject --image i --proxy-arg=debug":       "no flag",
+		"inject":                                              "--image is required",
+		"inject --image i -f a -f b":                          "one file",
+		"inject --image i --etcd-endpoints a":                 "--store etcd",
+		"inject --image i --proxy-arg=--log-lvl=x":            "unknown flag",
+		"inject --image i --proxy-arg=debug":                  "no flag",
+		"inject --image i --proxy-arg=--heartbeat-interval=0": "must be positive",
+		"inject --image i driver.yaml":                        "name a file with -f",
+		"uninject driver.yaml":                                "name a file with -f",
 	} {
 		if stdout, stderr, code := pipeThrough(t, nodePlugin, args); code != 1 || stdout != "" || !strings.Contains(stderr, want) {
 			t.Errorf("%s: exit %d, %d bytes and %q; want exit 1, no output and %q", args, code, len(stdout), stderr, want)
 		}
+	}
+}
+
+func TestInjectWarnsOfAutoFailoverWithNoWatchdog(t *testing.T) {
+	if _, stderr, code := pipeThrough(t, nodePlugin, "inject --image i --failover auto"); code != 0 || !strings.Contains(stderr, "--watchdog") {
+		t.Errorf("exit %d and %q, want a warning that names --watchdog", code, stderr)
 	}
 }
 

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"os"
 
@@ -18,6 +19,14 @@ func openInput(cmd *cobra.Command, name string) (io.ReadCloser, error) {
 		return io.NopCloser(cmd.InOrStdin()), nil
 	}
 	return os.Open(name)
+}
+
+// filesByFlag takes no arguments, and says so to whoever gave a file as one.
+func filesByFlag(_ *cobra.Command, args []string) error {
+	if len(args) > 0 {
+		return fmt.Errorf("unexpected argument %q: name a file with -f", args[0])
+	}
+	return nil
 }
 
 // filterInput is the file that inject and uninject read.

@@ -14,7 +14,7 @@ func newUninjectCommand() *cobra.Command {
 		Long:  "Print the manifests as they were before inject, without the RBAC that it added. Nothing is sent to a cluster.",
 		Example: `  csi-fence uninject -f wrapped.yaml | kubectl apply -f -
   kubectl -n kube-system get daemonset csi-nfs-node -o yaml | csi-fence uninject | kubectl replace -f -`,
-		Args: cobra.NoArgs,
+		Args: filesByFlag,
 		RunE: func(cmd *cobra.Command, _ []string) error { return input.filter(cmd, inject.Uninject) },
 	}
 	input.addFlags(cmd.Flags())

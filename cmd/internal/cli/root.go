@@ -42,23 +42,17 @@ func newRootCommand() *cobra.Command {
 	if filepath.Base(os.Args[0]) == "kubectl-fence" {
 		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl fence"}
 	}
-	root.AddCommand(
-		newStatusCommand(),
-		newExplainCommand(),
-		newAuditCommand(),
-		newCheckCommand(),
-		newVerifyCommand(),
-		newReleaseCommand(),
-		newMaintenanceCommand(),
-		newModeCommand(),
-		newCleanupCommand(),
-		newProxyCommand(),
-		newControllerCommand(),
-		newVersionCommand(),
-		newInjectCommand(),
-		newUninjectCommand(),
-		newLocalDriverCommand(),
-		newUninstallGuardCommand(),
-	)
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+		}
+		root.AddCommand(commands...)
+	}
+	group("Questions, which change nothing:", newStatusCommand(), newExplainCommand(), newAuditCommand(), newCheckCommand(), newVerifyCommand())
+	group("Orders:", newReleaseCommand(), newMaintenanceCommand(), newModeCommand(), newCleanupCommand())
+	group("Manifests:", newInjectCommand(), newUninjectCommand())
+	group("Servers, which the chart and inject run:", newProxyCommand(), newControllerCommand(), newLocalDriverCommand())
+	root.AddCommand(newVersionCommand(), newUninstallGuardCommand())
 	return root
 }

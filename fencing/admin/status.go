@@ -18,12 +18,6 @@ type (
 	Note = verdict.Note
 	// Proxy is one driver on one node, wrapped or not.
 	Proxy = verdict.Proxy
-	// Holder is who has a volume.
-	Holder = verdict.Holder
-	// Verdict is whether csi-fence keeps a second writer off a volume.
-	Verdict = verdict.Verdict
-	// ProxyState is what a proxy's record says of it.
-	ProxyState = verdict.ProxyState
 )
 
 // The verdicts on a claim.

@@ -1,7 +1,7 @@
 # Install once a cluster, in a namespace of its own: that is where the Leases go.
 
 image:
-  # Both are required. `make image` builds csi-fence:dev.
+  # Both are required. `make image` builds csi-fence:dev. Quote a tag such as "1.0", which YAML reads as the number 1.
   repository: ""
   tag: ""
   pullPolicy: IfNotPresent
@@ -12,6 +12,7 @@ image:
 #   - namespace: kube-system
 #     selector: {app: csi-nfs-node}    # the node pods' labels; must match no other pod
 #     serviceAccount: csi-nfs-node-sa  # the node pods' account, which gets the proxy's rights
+#     kubeletDir: /var/lib/kubelet     # only if the pods' volumes do not show where it is
 # An entry may also override any key of `proxy`.
 drivers: []
 

@@ -82,7 +82,7 @@ func (j *Journal) Create(driver, node string) (lease.NodeKey, error) {
 
 // Standing returns what the node has promised.
 func (j *Journal) Standing() (rules.Standing, error) {
-	standing, err := read[rules.Standing](j.latest(standingFile))
+	standing, _, err := latest[rules.Standing](j, standingFile)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	}
@@ -113,8 +113,8 @@ func (j *Journal) Volumes() ([]lease.Name, error) {
 
 // Load reads a volume's entry, and says whether the disk lacks it. The error is fs.ErrNotExist if it has none.
 func (j *Journal) Load(name lease.Name) (entry rules.Entry, spilled bool, err error) {
-	path := j.latest(entryFile(name))
-	if entry, err = read[rules.Entry](path); err == nil && entry.Name() != name {
+	entry, path, err := latest[rules.Entry](j, entryFile(name))
+	if err == nil && entry.Name() != name {
 		return rules.Entry{}, false, fmt.Errorf("journal file %s describes another volume", path)
 	}
 	return entry, path == j.spillPath(entryFile(name)), err

@@ -53,16 +53,21 @@ func open(t *testing.T, dir string) *Journal {
 
 // The fixture is what format 1 wrote. It never changes: every later version has to open it.
 func TestAJournalOfFormat1Opens(t *testing.T) {
-	dir := t.TempDir()
-	must(t, os.CopyFS(dir, os.DirFS("testdata/format1")))
-	j := open(t, dir)
-	key, keyErr := j.Identity()
-	standing, standingErr := j.Standing()
-	names, namesErr := j.Volumes()
-	entry, _, entryErr := j.Load(someEntry.Name())
-	must(t, errors.Join(keyErr, standingErr, namesErr, entryErr))
-	if diff := cmp.Diff(someKey, key) + cmp.Diff(someStanding, standing) + cmp.Diff([]lease.Name{someEntry.Name()}, names) + cmp.Diff(someEntry, entry); diff != "" {
-		t.Fatal(diff)
+	for name, files := range map[string]string{"saved": ".", "spilled": "seals/v1/journals/j1"} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			must(t, os.CopyFS(filepath.Join(dir, files), os.DirFS("testdata/format1")))
+			must(t, os.Rename(filepath.Join(dir, files, "identity.json"), filepath.Join(dir, "identity.json")))
+			j := open(t, dir)
+			key, keyErr := j.Identity()
+			standing, standingErr := j.Standing()
+			names, namesErr := j.Volumes()
+			entry, _, entryErr := j.Load(someEntry.Name())
+			must(t, errors.Join(keyErr, standingErr, namesErr, entryErr))
+			if diff := cmp.Diff(someKey, key) + cmp.Diff(someStanding, standing) + cmp.Diff([]lease.Name{someEntry.Name()}, names) + cmp.Diff(someEntry, entry); diff != "" {
+				t.Fatal(diff)
+			}
+		})
 	}
 }
 
@@ -112,6 +117,19 @@ func TestWhatIsSpilledCountsUntilTheNextSave(t *testing.T) {
 	must(t, errors.Join(j.Spill(lost), j.Remove(lost.Name())))
 	if names, err := j.Volumes(); err != nil || len(names) > 0 {
 		t.Fatalf("after Remove: %v, %v", names, err)
+	}
+}
+
+func TestASpillHidesNoFileOfANewerFormat(t *testing.T) {
+	j := open(t, t.TempDir())
+	must(t, errors.Join(j.Spill(someEntry), j.SpillStanding(someStanding)))
+	for _, file := range []string{entryFile(someEntry.Name()), standingFile} {
+		must(t, os.WriteFile(filepath.Join(j.dir, file), []byte(`{"format":2}`), 0o600))
+	}
+	_, _, entryErr := j.Load(someEntry.Name())
+	_, standingErr := j.Standing()
+	if !errors.Is(entryErr, lease.ErrNewerFormat) || !errors.Is(standingErr, lease.ErrNewerFormat) {
+		t.Fatalf("got %v and %v", entryErr, standingErr)
 	}
 }
 

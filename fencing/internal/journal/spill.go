@@ -5,6 +5,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/csi-fence/csi-fence/lease"
 )
 
 // spillsDir is in the seal directory. It has a directory for each journal's ID, laid out as the state directory is.
@@ -14,12 +16,17 @@ func (j *Journal) spillPath(file string) string {
 	return filepath.Join(j.sealDir, spillsDir, string(j.id), file)
 }
 
-// latest returns where to read a file. One that was spilled counts until a save has removed it.
-func (j *Journal) latest(file string) string {
-	if _, err := os.Lstat(j.spillPath(file)); !errors.Is(err, fs.ErrNotExist) {
-		return j.spillPath(file)
+// latest reads a file, and says from where. One that was spilled counts until a save has removed it.
+func latest[C content](j *Journal, file string) (value C, path string, err error) {
+	path = filepath.Join(j.dir, file)
+	// A newer version may have saved, and crashed before it removed this one's spill.
+	if value, err = read[C](path); errors.Is(err, lease.ErrNewerFormat) {
+		return value, path, err
 	}
-	return filepath.Join(j.dir, file)
+	if spilled, err := read[C](j.spillPath(file)); !errors.Is(err, fs.ErrNotExist) {
+		return spilled, j.spillPath(file), err
+	}
+	return value, path, err
 }
 
 func save[C content](j *Journal, file string, value C) error {

@@ -106,6 +106,7 @@ func TestOverstays(t *testing.T) {
 	reader := func(claims ...string) Pod {
 		return with(podOn("n1", "reader", claims...), func(p *Pod) { p.Claims[0].ReadOnly = true })
 	}
+	withScratch := with(reader("data", "scratch"), func(p *Pod) { p.Claims[1].Ephemeral = true })
 	unmounting := with(proxyOn("n1"), func(n *lease.Node) { n.Notes = []lease.Note{{Kind: lease.NoteReleasing, Volume: v.Name()}} })
 	for name, c := range map[string]struct {
 		proxy       lease.Node
@@ -122,6 +123,7 @@ func TestOverstays(t *testing.T) {
 		"force-deleted":               {proxyOn("n1"), []Pod{successor}, nil, assumedGrace + kubeletMargin, true},
 		"a reader beside it":          {proxyOn("n1"), []Pod{deleted, successor, reader("data")}, nil, time.Hour + kubeletMargin, true},
 		"one that writes elsewhere":   {proxyOn("n1"), []Pod{deleted, successor, reader("data", "other")}, nil, 0, false},
+		"or only its own scratch":     {proxyOn("n1"), []Pod{deleted, successor, withScratch}, nil, time.Hour + kubeletMargin, true},
 		"kubelet is unmounting it":    {unmounting, []Pod{deleted, successor}, nil, 0, false},
 		"never during maintenance":    {proxyOn("n1"), []Pod{deleted, successor}, &lease.Maintenance{}, 0, false},
 		"never of an observing proxy": {with(proxyOn("n1"), func(n *lease.Node) { n.Mode = lease.ModeObserve }), []Pod{deleted, successor}, nil, 0, false},
@@ -130,6 +132,10 @@ func TestOverstays(t *testing.T) {
 		if ok != (c.after != 0) || got.After != c.after || got.Awaited != c.awaited {
 			t.Errorf("%s: got %+v, %v", name, got, ok)
 		}
+	}
+	v.Hold.Policy.Shared = true
+	if _, ok := Overstays(v, proxyOn("n1"), []Pod{deleted, successor, reader("data", "other")}, lease.Cluster{}); !ok {
+		t.Error("the reader of a shared volume, who would lose nothing, keeps it from being sealed")
 	}
 }
 

@@ -111,7 +111,7 @@ func Overstays(v lease.Volume, holder lease.Node, users []Pod, cluster lease.Clu
 	for _, pod := range users {
 		writer := pod.UID == hold.Writer.UID || hold.Writer.UID == "" && pod.Node == hold.Node
 		switch {
-		case !writer && pod.Node == hold.Node && pod.Active() && !pod.Pending && pod.writesOnlyOthersThan(v.Claim):
+		case !writer && !hold.Policy.Shared && pod.Node == hold.Node && pod.Active() && !pod.Pending && pod.writesOnlyOthersThan(v.Claim):
 			return Overstay{}, false // This reader would lose its mount and be evicted, and it is another volume's healthy writer.
 		case !writer:
 			overstay.Awaited = overstay.Awaited || pod.Active() && pod.Pending && pod.Writes(v.Claim)

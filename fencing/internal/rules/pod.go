@@ -62,5 +62,5 @@ func (p Pod) Writes(claim lease.Ref) bool {
 func (p Pod) Active() bool { return !p.Terminal && !p.Deleted }
 
 func (p Pod) writesOnlyOthersThan(claim lease.Ref) bool {
-	return !p.Writes(claim) && slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return !use.ReadOnly })
+	return !p.Writes(claim) && slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return !use.ReadOnly && !use.Ephemeral })
 }

@@ -146,6 +146,22 @@ func TestTheProxyUnstagesWhatKubeletForgot(t *testing.T) {
 	back.Start()
 }
 
+func TestTheProxyFinishesAFailedUnstageThoughAPodHasComeSince(t *testing.T) {
+	c := on(t, rigtest.Kube)
+	n, v := c.Node("n1"), c.Volume("data")
+	n.Driver.Set(v.Call(rig.Unstage), rig.Fail(status.Error(codes.Internal, "device is busy")))
+	forgotten := n.Pod("forgotten", v)
+	forgotten.Do(rigtest.Stage)
+	forgotten.Delete()
+	c.Eventually("the proxy tries to unstage", func() bool { return n.Driver.Count(v.Call(rig.Unstage)) > 0 })
+
+	n.Pod("next", v).Refused(rigtest.Publish, codes.Aborted, "Delete this pod")
+	n.Settle()
+	n.Driver.Set(v.Call(rig.Unstage), nil)
+	// The controller deletes the pod only once its node has let go of the volume.
+	v.Await("is free", func(r lease.Volume) bool { return r.Hold == nil })
+}
+
 func TestARebootFreesWhatWasMounted(t *testing.T) {
 	onBothStores(t, func(t *testing.T, c *rigtest.Cluster) {
 		n1, n2, v := c.Node("n1"), c.Node("n2"), c.Volume("data")

@@ -53,7 +53,8 @@ func (a *Agent) mayReclaim(v *volume, m rules.Mount) rules.Reclaim {
 
 // wanted reports whether kubelet may still have a use for a mount. The caller holds mu.
 func (a *Agent) wanted(v *volume, m rules.Mount, pods []rules.Pod, known bool) bool {
-	if a.machine.Forgotten(m.Path) {
+	// Nothing is published from a path that the proxy has begun to unstage, so it may as well finish.
+	if a.machine.Forgotten(m.Path) || m.Path == v.entry.Reclaimed {
 		return false
 	}
 	unclaimed := m.IsStaging() && v.entry.Claim.Name == ""

@@ -152,7 +152,11 @@ func TestADamagedJournalEntryBlocksOnlyItsVolume(t *testing.T) {
 		rigtest.Must(t, os.WriteFile(file, []byte(damaged), 0o600))
 		n1.Start()
 
-		n1.Pod("local-"+name, v).Refused(rigtest.Publish, codes.Aborted, file, "move it away")
+		advice := "move it away"
+		if name == "newer" {
+			advice = "upgrade this one"
+		}
+		n1.Pod("local-"+name, v).Refused(rigtest.Publish, codes.Aborted, file, advice)
 		n1.AwaitNote(v, lease.NoteDamaged, file)
 		rival.Refused(rigtest.Mount, codes.Aborted, writer.Name)
 		n1.Pod("bystander-"+name, c.Volume("beside-"+name)).Start()

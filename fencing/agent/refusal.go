@@ -20,6 +20,9 @@ func (e storeError) Unwrap() error { return e.cause }
 type damagedJournal struct{ cause error }
 
 func (e damagedJournal) Error() string {
+	if errors.Is(e.cause, lease.ErrNewerFormat) {
+		return e.cause.Error()
+	}
 	return e.cause.Error() + ". Restore that file, or move it away: the proxy then adopts the volume's mounts afresh"
 }
 

@@ -2,8 +2,8 @@ package agent
 
 import "sync"
 
-// entryLock is a mutex whose holder can let readers in while it waits for the disk.
-// The heartbeat reads every volume, and one slow sync must not cost the node its promise.
+// entryLock is a mutex whose holder can be overtaken while it waits for the disk.
+// The heartbeat visits every volume, and one slow sync must not cost the node its promise.
 type entryLock struct{ turn, state sync.Mutex }
 
 func (l *entryLock) Lock() {
@@ -16,16 +16,16 @@ func (l *entryLock) Unlock() {
 	l.turn.Unlock()
 }
 
-// openToReaders is for the holder. slow must change nothing that the lock guards.
-func (l *entryLock) openToReaders(slow func() error) error {
+// standAside is for the holder. slow must touch nothing that the lock guards.
+func (l *entryLock) standAside(slow func() error) error {
 	l.state.Unlock()
 	defer l.state.Lock()
 	return slow()
 }
 
-// read runs look, which must change nothing either.
-func (l *entryLock) read(look func()) {
+// overtake runs quick, which may read anything, and change only what is never journaled.
+func (l *entryLock) overtake(quick func()) {
 	l.state.Lock()
 	defer l.state.Unlock()
-	look()
+	quick()
 }

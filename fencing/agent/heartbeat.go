@@ -44,7 +44,7 @@ type heart struct {
 
 // heartbeat beats until ctx ends, and after that until the promise is withdrawn or kept.
 func (a *Agent) heartbeat(ctx context.Context) {
-	complain := a.complainer("heartbeat failed")
+	complain, forgetful := a.complainer("heartbeat failed"), a.complainer("cannot journal the mode")
 	for due := true; ; {
 		stopping := ctx.Err() != nil
 		var err error
@@ -53,6 +53,7 @@ func (a *Agent) heartbeat(ctx context.Context) {
 				complain(err)
 			}
 		}
+		a.rememberMode(forgetful)
 		if stopping && a.mayLeave() {
 			return
 		}
@@ -156,7 +157,7 @@ func (a *Agent) readOwnRecord(ctx context.Context) error {
 	a.heart.stored = stored
 	for _, name := range stored.Lost {
 		v := a.use(name)
-		v.locked(func() { v.record.suspect, v.record.current = true, false })
+		v.mu.overtake(func() { v.record.suspect, v.record.current = true, false })
 		a.wakeTender(v)
 		a.done(v)
 	}
@@ -193,7 +194,6 @@ func (a *Agent) acknowledged(heartbeat lease.Node, sent rules.Instant) {
 	a.sealIfOverdue()
 	before := h.standing.Load()
 	standing := before.Acknowledged(heartbeat, sent)
-	standing.Mode = a.settings.Load().ModeFor(a.key.Driver)
 	wasOverdue := before.Overdue(a.machine.Now())
 	h.standing.Store(&standing)
 	h.acknowledged.Store(int64(sent))

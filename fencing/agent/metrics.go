@@ -56,7 +56,7 @@ func (m *metrics) observe(a *Agent, registry prometheus.Registerer) {
 	}
 	overVolumes := func(fold func(total float64, v *volume) float64) func() float64 {
 		return func() (total float64) {
-			a.eachVolume(func(v *volume) { v.mu.read(func() { total = fold(total, v) }) })
+			a.eachVolume(func(v *volume) { v.mu.overtake(func() { total = fold(total, v) }) })
 			return total
 		}
 	}

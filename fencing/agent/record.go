@@ -81,7 +81,7 @@ func (v *volume) learn(r lease.Volume, err error) error {
 
 // doubtRecord has the record read again, and acted on.
 func (a *Agent) doubtRecord(v *volume) {
-	v.locked(func() { v.record.current = false })
+	v.mu.overtake(func() { v.record.current = false })
 	a.wakeTender(v)
 }
 

@@ -23,18 +23,18 @@ const (
 func (a *Agent) report(stopping bool) lease.Node {
 	settings := *a.settings.Load()
 	node := lease.Node{
-		NodeKey: a.key, Interval: a.config.HeartbeatInterval, Version: a.config.Version, Mode: a.mode(), Defaults: a.config.Defaults,
+		NodeKey: a.key, Interval: a.config.HeartbeatInterval, Version: a.config.Version, Mode: a.assuredMode(), Defaults: a.config.Defaults,
 		Stopped: stopping, Watchdog: a.machine.HasWatchdog(), CannotSeal: !a.canSeal.Load(),
 	}
 	if window := settings.Maintenance; window != nil {
 		node.Maintenance = window.ID
 	}
 	ability := rules.Ability{
-		Watchdog: node.Watchdog, CanSeal: !node.CannotSeal, JournalSound: true, Observing: a.observing(), Stopping: stopping,
+		Watchdog: node.Watchdog, CanSeal: !node.CannotSeal, JournalSound: true, Observing: node.Mode == lease.ModeObserve, Stopping: stopping,
 	}
 	var promised bool
 	a.eachVolume(func(v *volume) {
-		v.mu.read(func() {
+		v.mu.overtake(func() {
 			promised = promised || v.entry.Promised()
 			ability.JournalSound = ability.JournalSound && v.damage == nil
 			node.Notes = append(node.Notes, a.notes(v)...)

@@ -14,6 +14,29 @@ func (a *Agent) mode() lease.Mode {
 
 func (a *Agent) observing() bool { return a.mode() == lease.ModeObserve }
 
+// assuredMode is enforce only if the node would also enforce after a reboot with the store away.
+func (a *Agent) assuredMode() lease.Mode {
+	if cmp.Or(a.heart.standing.Load().Mode, a.config.Mode) == lease.ModeObserve {
+		return lease.ModeObserve
+	}
+	return a.mode()
+}
+
+// rememberMode journals the cluster's override. It is for the heartbeat's goroutine.
+func (a *Agent) rememberMode(complain func(error)) {
+	standing := *a.heart.standing.Load()
+	override := a.settings.Load().ModeFor(a.key.Driver)
+	if override == standing.Mode {
+		return
+	}
+	standing.Mode = override
+	if err := a.commitStanding(standing); err != nil {
+		complain(err)
+		return
+	}
+	nudge(a.heart.wake)
+}
+
 // followSettings follows the cluster's record in the background. It returns once it has seen it, or could not for now.
 func (a *Agent) followSettings() {
 	tried := make(chan struct{})

@@ -17,7 +17,7 @@ const reconcilesPerPolicy = 6
 // wakeTender has the volume tended in the background, again and again until nothing is left to do.
 func (a *Agent) wakeTender(v *volume) {
 	var running bool
-	v.locked(func() {
+	v.mu.overtake(func() {
 		running, v.tending = v.tending, true
 		nudge(v.tendWake)
 	})
@@ -67,7 +67,7 @@ func (a *Agent) tend(ctx context.Context, v *volume) bool {
 	defer v.mu.Unlock()
 	a.noteTrouble(v, record, errors.Join(policyErr, err))
 	if err == nil && v.entry.Empty() && v.journaled && !v.seal.running &&
-		v.mu.openToReaders(func() error { return a.journal.Remove(v.name) }) == nil {
+		v.mu.standAside(func() error { return a.journal.Remove(v.name) }) == nil {
 		v.journaled, v.unsaved = false, false
 	}
 	retry := func(err error) bool { return err != nil && !isDamage(err) }

@@ -154,7 +154,7 @@ func (a *Agent) commit(v *volume, next rules.Entry) error {
 	if v.damage != nil {
 		return v.damage
 	}
-	if err := v.mu.openToReaders(func() error { return a.journal.Save(next) }); err != nil {
+	if err := v.mu.standAside(func() error { return a.journal.Save(next) }); err != nil {
 		return err
 	}
 	a.replace(v, next)

@@ -23,7 +23,7 @@ type Standing struct {
 	Deadline Instant     `json:"deadline,omitempty"`
 	Boot     string      `json:"boot,omitempty"`
 	Epoch    lease.Epoch `json:"epoch"`
-	// Mode is the cluster's override as last seen, for a start while the store is away.
+	// Mode is the cluster's override as last saved, for a start while the store is away.
 	Mode lease.Mode `json:"mode,omitempty"`
 }
 

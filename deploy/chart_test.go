@@ -25,7 +25,7 @@ import (
 
 const (
 	namespace = leasetest.Namespace
-	image     = "--set=image.repository=csi-fence,image.tag=1"
+	image     = "--set=image.repository=csi-fence,image.tag=dev"
 	driver    = `--set-json=drivers=[{"namespace":"storage","selector":{"app":"disk-node"},"serviceAccount":"disk-node","mode":"observe"}]`
 )
 
@@ -46,7 +46,7 @@ func render(args ...string) (string, error) {
 func read(text string) manifest.File { return must(manifest.Read(strings.NewReader(text))) }
 
 func injected(path string) string {
-	options := inject.Options{Image: "csi-fence:1", LeaseNamespace: namespace, Watchdog: "/dev/watchdog", MetricsPort: 9810}
+	options := inject.Options{Image: "csi-fence:dev", LeaseNamespace: namespace, Watchdog: "/dev/watchdog", MetricsPort: 9810}
 	return string(must(inject.Inject(read(string(must(os.ReadFile(path)))), "", options)).Text)
 }
 
@@ -136,6 +136,7 @@ func TestTheExamplesRenderTheSameEveryTime(t *testing.T) {
 func TestBadValuesNameTheCause(t *testing.T) {
 	for want, values := range map[string]string{
 		"image.repository": `image.repository=""`,
+		"want string":      `image.tag=1.0`,
 		"minProperties":    `drivers=[{"namespace":"a","selector":{},"serviceAccount":"a"}]`,
 		"serviceAccount":   `drivers=[{"namespace":"a","selector":{"a":"b"}}]`,
 		"/proxy/mode":      `proxy.mode="audit"`,

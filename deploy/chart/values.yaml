@@ -1,7 +1,7 @@
 # Install once a cluster, in a namespace of its own: that is where the Leases go.
 
 image:
-  # Both are required. `make image` builds csi-fence:dev. Quote a tag such as "1.0", which YAML reads as the number 1.
+  # Both are required. `make image` builds csi-fence:dev. Quote a tag that looks like a number, or use --set-string.
   repository: ""
   tag: ""
   pullPolicy: IfNotPresent

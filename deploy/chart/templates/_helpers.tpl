@@ -1,7 +1,5 @@
 {{- define "csi-fence.image" -}}
-{{- $tag := required "set image.tag, such as dev" .Values.image.tag -}}
-{{- /* A values file gives a tag of digits as a float. */ -}}
-{{ required "set image.repository: csi-fence's image, as the nodes can pull it" .Values.image.repository }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}
+{{ required "set image.repository: csi-fence's image, as the nodes can pull it" .Values.image.repository }}:{{ required "set image.tag, such as dev" .Values.image.tag }}
 {{- end }}
 
 {{- define "csi-fence.labels" -}}

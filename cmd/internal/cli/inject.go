@@ -91,8 +91,13 @@ func checkProxyArgs(args []string) (err error) {
 	if flags.NArg() > 0 {
 		return fmt.Errorf("%q is no flag: write each as --NAME=VALUE", flags.Arg(0))
 	}
+	// Only its own setting gets a flag checked, and brings the volumes and permissions that go with it.
+	var settings pflag.FlagSet
+	new(injectOptions).addFlags(&settings)
 	flags.Visit(func(flag *pflag.Flag) {
-		if length, notDuration := flags.GetDuration(flag.Name); notDuration == nil && length <= 0 {
+		if settings.Lookup(flag.Name) != nil {
+			err = fmt.Errorf("--%s has a setting of its own, in inject and in the chart: use that", flag.Name)
+		} else if length, notDuration := flags.GetDuration(flag.Name); notDuration == nil && length <= 0 {
 			err = fmt.Errorf("--%s must be positive", flag.Name)
 		}
 	})

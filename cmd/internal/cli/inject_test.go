@@ -76,6 +76,8 @@ func TestInjectRefusesASidecarThatCouldNotStart(t *testing.T) {
 		"inject --image i --proxy-arg=--log-lvl=x":            "unknown flag",
 		"inject --image i --proxy-arg=debug":                  "no flag",
 		"inject --image i --proxy-arg=--heartbeat-interval=0": "must be positive",
+		"inject --image i --proxy-arg=--self-fence-after=1ms": "a setting of its own",
+		"inject --image i --proxy-arg=--store=etcd":           "a setting of its own",
 		"inject --image i driver.yaml":                        "name a file with -f",
 		"uninject driver.yaml":                                "name a file with -f",
 	} {

@@ -33,10 +33,21 @@ func poll(ctx context.Context, limit time.Duration, try func() (done bool, err e
 	}
 }
 
+// listAll leaves out damaged records, and fails on one of a newer format: an order must not act on a part of the truth.
+func listAll[V lease.Value](ctx context.Context, store lease.Store) ([]V, error) {
+	values, damaged, err := lease.List[V](ctx, store)
+	for _, damage := range damaged {
+		if errors.Is(damage, lease.ErrNewerFormat) {
+			return nil, damage
+		}
+	}
+	return values, err
+}
+
 // takePulse reads every proxy's record, and shows it to pulse.
 func (c *Client) takePulse(ctx context.Context, pulse *verdict.Pulse) ([]lease.Node, error) {
 	asked := time.Now()
-	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
+	nodes, err := listAll[lease.Node](ctx, c.Store)
 	if err == nil {
 		pulse.See(nodes, asked, time.Now())
 	}

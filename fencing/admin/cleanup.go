@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,10 +24,16 @@ type Removed struct {
 }
 
 // Cleanup removes all that csi-fence wrote into the store and the cluster. It is safe to repeat.
-// It refuses while a pod is wrapped or a proxy's heartbeat moves, since a record that is gone reads as free.
+// It refuses while a pod is wrapped or a proxy's heartbeat moves, since a record that is gone reads as free,
+// and if a newer csi-fence wrote any record.
 func (c *Client) Cleanup(ctx context.Context) (removed Removed, err error) {
 	if err := c.needUnwrapped(ctx); err != nil {
 		return removed, err
+	}
+	_, volumesErr := listAll[lease.Volume](ctx, c.Store)
+	_, clusterErr := listAll[lease.Cluster](ctx, c.Store)
+	if err := cmp.Or(volumesErr, clusterErr); err != nil {
+		return removed, fmt.Errorf("nothing was removed: %w", err)
 	}
 	// The proxies' records go first: without them the controller has nothing to taint or mirror.
 	for _, kind := range []lease.Kind{lease.KindNode, lease.KindVolume, lease.KindCluster} {
@@ -81,6 +88,10 @@ func (c *Client) removeRecords(ctx context.Context, kind lease.Kind) (int, error
 
 func (c *Client) removeRecord(ctx context.Context, r lease.Record) (err error) {
 	for r.Exists() {
+		// The format is checked before the content, so any kind will do.
+		if _, err := lease.Decode[lease.Volume](r); errors.Is(err, lease.ErrNewerFormat) {
+			return err
+		}
 		// A hand edit can leave the finalizer on a record that shows no journal.
 		if r.Name.Kind() == lease.KindVolume {
 			r.Revision, err = c.Store.Swap(ctx, lease.Record{Name: r.Name, Revision: r.Revision})

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"github.com/google/go-cmp/cmp"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -40,5 +41,34 @@ func cleanupLeavesNothing(s *stage) {
 	succeed(s.t, err)
 	if len(s.records()) > 0 || len(claim.Annotations) != 1 || len(node.Spec.Taints) != 1 || s.isTainted("n2") {
 		s.t.Errorf("want only what people wrote; got records %v, annotations %v, taints %v", s.records(), claim.Annotations, node.Spec.Taints)
+	}
+}
+
+func noOrderOverlooksANewerRecord(s *stage) {
+	holdOnN1(s, "data")
+	s.silence("n1")
+	s.silence("n2")
+	change(s, lease.ClusterName, func(c *lease.Cluster) { c.Mode = lease.ModeEnforce })
+	setFormat := func(name lease.Name, format string) {
+		r, err := s.store.Get(s.t.Context(), name)
+		succeed(s.t, err)
+		r.Fields["format"] = format
+		_, err = s.store.Swap(s.t.Context(), r)
+		succeed(s.t, err)
+	}
+	for name, orders := range map[lease.Name][]string{
+		subjectOf("db/data").Name(): {"cleanup"},
+		lease.ClusterName:           {"cleanup", "mode observe"},
+		proxyKey("n1").Name():       {"cleanup", "mode observe", "maintenance start --for 1h", "release --node n1 --reason test --yes --node-is-off"},
+	} {
+		setFormat(name, "2")
+		before := s.records()
+		for _, order := range orders {
+			s.expect(order, 1, string(name), "upgrade this one")
+		}
+		if diff := cmp.Diff(before, s.records()); diff != "" {
+			s.t.Fatalf("with record %s of a newer format, the store changed:\n%s", name, diff)
+		}
+		setFormat(name, "1")
 	}
 }

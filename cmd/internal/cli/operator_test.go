@@ -29,6 +29,7 @@ func TestOperatorCommands(t *testing.T) {
 		{"ReleaseStopsIfThingsChangeAtThePrompt", both, releaseStopsIfThingsChangeAtThePrompt},
 		{"ModeAndMaintenanceWaitForEveryProxy", both, modeAndMaintenanceWaitForEveryProxy},
 		{"CleanupLeavesNothing", both, cleanupLeavesNothing},
+		{"NoOrderOverlooksANewerRecord", both, noOrderOverlooksANewerRecord},
 		{"ATenantIsServedByTheMirror", kubeOnly, aTenantIsServedByTheMirror},
 		{"ThePlansPrepareWithTheirOwnRights", kubeOnly, thePlansPrepareWithTheirOwnRights},
 	}

@@ -130,7 +130,7 @@ func sealTarget(e rules.Entry) host.Volume {
 	for _, m := range e.Gated() {
 		target.Paths = append(target.Paths, m.Path)
 	}
-	for _, pod := range e.Writers() {
+	for _, pod := range e.ToStop() {
 		target.Writers = append(target.Writers, pod.UID)
 	}
 	return target

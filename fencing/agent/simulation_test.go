@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -90,6 +91,8 @@ func explore(t *testing.T, script sim.Script, schedules uint64) map[sim.Situatio
 }
 
 func TestSimulatedFaultsBreakNoGuarantee(t *testing.T) {
+	// Nothing outlives its schedule, so the heap stays small, and collecting it as often as by default only costs time.
+	defer debug.SetGCPercent(debug.SetGCPercent(800))
 	reached := explore(t, sim.Random, *simSchedules)
 	if t.Failed() || *simSeed != 0 {
 		return
@@ -163,6 +166,7 @@ func TestSimulatedSchedulesThatOnceFailed(t *testing.T) {
 		129207: "a reclaim that waits for the API server past the deadline",
 		221907: "an unstage in doubt, behind a target whose pod the seal has killed",
 		553408: "an unstage in doubt, on a full disk",
+		688503: "a deleted reader that keeps the filesystem open after its last unmount",
 	} {
 		if outcome := simulate(t, sim.Random, seed); outcome.Violation != "" {
 			t.Errorf("seed %d, %s: %s", seed, what, outcome.Violation)

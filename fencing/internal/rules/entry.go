@@ -119,10 +119,18 @@ func (e Entry) Mount(path string) (Mount, bool) {
 }
 
 // Writers returns the pods that can write, in the order that they came.
-func (e Entry) Writers() []lease.Pod {
+func (e Entry) Writers() []lease.Pod { return e.podsWith(Mount.writes) }
+
+// ToStop returns the pods that a seal stops: the writers, and readers that run on after kubelet has unmounted them.
+// Such a reader keeps the filesystem open where no path leads to it, and its exit would write.
+func (e Entry) ToStop() []lease.Pod {
+	return e.podsWith(func(m Mount) bool { return m.writes() || m.State == Unmounted && !m.IsStaging() && gates(e.Policy, m) })
+}
+
+func (e Entry) podsWith(counts func(Mount) bool) []lease.Pod {
 	var pods []lease.Pod
 	for _, m := range e.Mounts {
-		if m.writes() && !hasPod(pods, m.Pod) {
+		if counts(m) && !hasPod(pods, m.Pod) {
 			pods = append(pods, m.Pod)
 		}
 	}

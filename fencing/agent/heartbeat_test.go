@@ -100,3 +100,16 @@ func TestANodeReportsThatItEnforcesOnlyOnceARebootWouldNotUndoIt(t *testing.T) {
 		}
 	}
 }
+
+func TestUnderAPromiseTheModeDoesNotWaitForTheDisk(t *testing.T) {
+	for override, want := range map[lease.Mode]lease.Mode{lease.ModeEnforce: lease.ModeEnforce, lease.ModeObserve: ""} {
+		a := idleAgent(t, lease.ModeEnforce)
+		a.journal = fullJournal{a.journal}
+		a.heart.standing.Store(&rules.Standing{Terms: &a.config.Promise})
+		a.settings.Store(&lease.Cluster{Mode: override})
+		a.rememberMode(func(error) { t.Errorf("%s: the heartbeat went to the disk", override) })
+		if got := a.heart.standing.Load().Mode; got != want || a.report(false).Mode != override {
+			t.Errorf("%s: the standing has %q, and the node reports %s", override, got, a.report(false).Mode)
+		}
+	}
+}

@@ -30,11 +30,17 @@ func (a *Agent) rememberMode(complain func(error)) {
 		return
 	}
 	standing.Mode = override
-	if err := a.commitStanding(standing); err != nil {
+	if standing.Terms != nil {
+		// Under a promise nothing may wait for the disk. A switch to observe is journaled once it has ended the promise.
+		if a.assuredMode() == lease.ModeEnforce {
+			a.heart.standing.Store(&standing)
+			nudge(a.heart.save)
+		}
+	} else if err := a.commitStanding(standing); err != nil {
 		complain(err)
-		return
+	} else {
+		nudge(a.heart.wake)
 	}
-	nudge(a.heart.wake)
 }
 
 // followSettings follows the cluster's record in the background. It returns once it has seen it, or could not for now.

@@ -33,21 +33,21 @@ func poll(ctx context.Context, limit time.Duration, try func() (done bool, err e
 	}
 }
 
-// listAll leaves out damaged records, and fails on one of a newer format: an order must not act on a part of the truth.
-func listAll[V lease.Value](ctx context.Context, store lease.Store) ([]V, error) {
-	values, damaged, err := lease.List[V](ctx, store)
+// needKnownFormat fails if a newer csi-fence wrote a record of this kind, which a list leaves out.
+func needKnownFormat[V lease.Value](ctx context.Context, store lease.Store) error {
+	_, damaged, err := lease.List[V](ctx, store)
 	for _, damage := range damaged {
 		if errors.Is(damage, lease.ErrNewerFormat) {
-			return nil, damage
+			return damage
 		}
 	}
-	return values, err
+	return err
 }
 
 // takePulse reads every proxy's record, and shows it to pulse.
 func (c *Client) takePulse(ctx context.Context, pulse *verdict.Pulse) ([]lease.Node, error) {
 	asked := time.Now()
-	nodes, err := listAll[lease.Node](ctx, c.Store)
+	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
 	if err == nil {
 		pulse.See(nodes, asked, time.Now())
 	}
@@ -93,8 +93,13 @@ func (c *Client) awaitProxies(ctx context.Context, limit time.Duration, toDo str
 		return fmt.Errorf("after %s, the proxy has yet to %s on: %s", limit, toDo, strings.Join(nodeNames(behind), ", "))
 	case err == nil && len(behind) > 0:
 		return fmt.Errorf("the proxy is silent, and has yet to %s, on: %s", toDo, strings.Join(nodeNames(behind), ", "))
+	case err != nil:
+		return err
 	}
-	return err
+	if err := needKnownFormat[lease.Node](ctx, c.Store); err != nil {
+		return fmt.Errorf("cannot tell whether a proxy has yet to %s: %w", toDo, err)
+	}
+	return nil
 }
 
 func nodeNames(nodes []lease.Node) []string {

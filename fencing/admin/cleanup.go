@@ -30,9 +30,8 @@ func (c *Client) Cleanup(ctx context.Context) (removed Removed, err error) {
 	if err := c.needUnwrapped(ctx); err != nil {
 		return removed, err
 	}
-	_, volumesErr := listAll[lease.Volume](ctx, c.Store)
-	_, clusterErr := listAll[lease.Cluster](ctx, c.Store)
-	if err := cmp.Or(volumesErr, clusterErr); err != nil {
+	err = cmp.Or(needKnownFormat[lease.Node](ctx, c.Store), needKnownFormat[lease.Volume](ctx, c.Store), needKnownFormat[lease.Cluster](ctx, c.Store))
+	if err != nil {
 		return removed, fmt.Errorf("nothing was removed: %w", err)
 	}
 	// The proxies' records go first: without them the controller has nothing to taint or mirror.

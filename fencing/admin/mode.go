@@ -59,9 +59,9 @@ func hasOverride(cluster lease.Cluster, driver string) bool {
 
 // someProxies returns the proxies' records. It fails if there are none, so that an order to the wrong store is no success.
 func (c *Client) someProxies(ctx context.Context) ([]lease.Node, error) {
-	nodes, err := listAll[lease.Node](ctx, c.Store)
+	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
 	if err == nil && len(nodes) == 0 {
-		err = errors.New(noProxies)
+		err = cmp.Or(needKnownFormat[lease.Node](ctx, c.Store), errors.New(noProxies))
 	}
 	return nodes, err
 }
@@ -77,7 +77,7 @@ func (c *Client) needProxies(ctx context.Context, driver string) error {
 
 // Waiting returns the pods that the proxies of one driver, or of all, are keeping from a volume. Observe mode lets them in.
 func (c *Client) Waiting(ctx context.Context, driver string) ([]string, error) {
-	nodes, err := listAll[lease.Node](ctx, c.Store)
+	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
 	var pods []string
 	for _, n := range nodes {
 		for _, note := range n.Notes {

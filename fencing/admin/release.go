@@ -65,7 +65,13 @@ func (c *Client) PlanRelease(ctx context.Context, order ReleaseOrder) (*ReleaseP
 		plan.proxies[n.NodeKey] = n
 	}
 	for _, v := range held {
-		proxy := plan.proxies[v.HolderKey()]
+		proxy, listed := plan.proxies[v.HolderKey()]
+		if !listed {
+			// A proxy whose record cannot be read is not a silent one.
+			if _, err := lease.Get[lease.Node](ctx, c.Store, v.HolderKey().Name()); err != nil {
+				return nil, err
+			}
+		}
 		switch beating := pulse.Beating(proxy); {
 		case beating && order.NodeIsOff:
 			return nil, errNodeIsOn(plan.Node)

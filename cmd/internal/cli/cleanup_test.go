@@ -59,7 +59,7 @@ func noOrderOverlooksANewerRecord(s *stage) {
 	for name, orders := range map[lease.Name][]string{
 		subjectOf("db/data").Name(): {"cleanup"},
 		lease.ClusterName:           {"cleanup", "mode observe"},
-		proxyKey("n1").Name():       {"cleanup", "mode observe", "maintenance start --for 1h", "release --node n1 --reason test --yes --node-is-off"},
+		proxyKey("n1").Name():       {"cleanup", "release --node n1 --reason test --yes"},
 	} {
 		setFormat(name, "2")
 		before := s.records()
@@ -70,5 +70,16 @@ func noOrderOverlooksANewerRecord(s *stage) {
 			s.t.Fatalf("with record %s of a newer format, the store changed:\n%s", name, diff)
 		}
 		setFormat(name, "1")
+	}
+
+	// Another proxy's record holds no order up, and none that waits for every proxy says that it is done.
+	setFormat(proxyKey("n2").Name(), "2")
+	s.expect("release --node n1 --reason test --yes --node-is-off", 0)
+	s.beat("n1", s.obey)
+	for _, order := range []string{"mode observe", "maintenance start --for 1h"} {
+		s.expect(order, 1, "cannot tell whether", "upgrade this one")
+	}
+	if cluster := change(s, lease.ClusterName, func(*lease.Cluster) {}); cluster.Mode != lease.ModeObserve {
+		s.t.Errorf("the emergency exit is shut: the mode is %q", cluster.Mode)
 	}
 }

@@ -158,6 +158,14 @@ func TestSimulatedProxyDisarmsTheWatchdogThatItInherits(t *testing.T) {
 	wantAlways(t, explore(t, sim.CrashWithAnOldDeadline, scriptedSchedules), sim.WriterSealed)
 }
 
+func TestSimulatedSealSparesAReaderWhileAnotherPathLeadsToItsVolume(t *testing.T) {
+	wantAlways(t, explore(t, sim.ReaderUnmountedByHand, scriptedSchedules), sim.Resumed)
+}
+
+func TestSimulatedSealStopsAReaderWhoseUnpublishWasCutShort(t *testing.T) {
+	wantAlways(t, explore(t, sim.ReaderUnpublishCutShort, scriptedSchedules), sim.WriterSealed)
+}
+
 // Each of these seeds has broken a guarantee. They keep their meaning only as long as sim.Random draws as it does.
 func TestSimulatedSchedulesThatOnceFailed(t *testing.T) {
 	for seed, what := range map[uint64]string{

@@ -121,10 +121,15 @@ func (e Entry) Mount(path string) (Mount, bool) {
 // Writers returns the pods that can write, in the order that they came.
 func (e Entry) Writers() []lease.Pod { return e.podsWith(Mount.writes) }
 
-// ToStop returns the pods that a seal stops: the writers, and readers that run on after kubelet has unmounted them.
-// Such a reader keeps the filesystem open where no path leads to it, and its exit would write.
+// ToStop returns the pods that a seal stops: the writers, and the readers that stand in its way.
 func (e Entry) ToStop() []lease.Pod {
-	return e.podsWith(func(m Mount) bool { return m.writes() || m.State == Unmounted && !m.IsStaging() && gates(e.Policy, m) })
+	return e.podsWith(func(m Mount) bool {
+		// An unmount that has no OK cannot be repeated under a running pod.
+		unfinished := m.State == Unmounting
+		// The pod keeps the filesystem open where no path leads to it, and its exit would write.
+		outOfReach := m.State == Unmounted && !e.mountedBesides(m.Path)
+		return m.writes() || (unfinished || outOfReach) && !m.IsStaging() && gates(e.Policy, m)
+	})
 }
 
 func (e Entry) podsWith(counts func(Mount) bool) []lease.Pod {

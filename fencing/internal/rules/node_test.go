@@ -2,6 +2,7 @@ package rules
 
 import (
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -302,6 +303,30 @@ func TestOnlyTheLastUnmountOfASealedVolumeShutsItDown(t *testing.T) {
 	}
 	if !UnmountShutsDown(both.Without("a"), "staging", overdue) || !UnmountShutsDown(both.Sealed(SealLost), "a", me) {
 		t.Error("let an unmount write")
+	}
+}
+
+func TestASealStopsOnlyTheReadersThatStandInItsWay(t *testing.T) {
+	gone := in(Unmounted, reader("r"))
+	for name, c := range map[string]struct {
+		entry Entry
+		want  bool
+	}{
+		"mounted":                       {entry(auto, 5, reader("r")), false},
+		"unmounted, with staging left":  {entry(auto, 5, staging, gone), false},
+		"unmounted, with a writer left": {entry(auto, 5, writer("a"), gone), false},
+		"unmounted, with nothing left":  {entry(auto, 5, gone), true},
+		"unmounted, and being unstaged": {entry(auto, 5, in(Unmounting, staging), gone), true},
+		"being unmounted":               {entry(auto, 5, staging, in(Unmounting, reader("r"))), true},
+		"being unmounted, from a share": {entry(shared, 5, writer("a"), in(Unmounting, reader("r"))), false},
+	} {
+		want := c.entry.Writers()
+		if c.want {
+			want = append(want, podNamed("r"))
+		}
+		if got := c.entry.ToStop(); !slices.Equal(got, want) {
+			t.Errorf("%s: stops %v, want %v", name, got, want)
+		}
 	}
 }
 

@@ -61,24 +61,29 @@ func hasOverride(cluster lease.Cluster, driver string) bool {
 func (c *Client) someProxies(ctx context.Context) ([]lease.Node, error) {
 	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
 	if err == nil && len(nodes) == 0 {
-		err = cmp.Or(needKnownFormat[lease.Node](ctx, c.Store), errors.New(noProxies))
+		err = c.noSuchProxy(ctx, errors.New(noProxies))
 	}
 	return nodes, err
+}
+
+// noSuchProxy returns absent, unless the proxy that was looked for may be a newer one.
+func (c *Client) noSuchProxy(ctx context.Context, absent error) error {
+	return cmp.Or(needKnownFormat[lease.Node](ctx, c.Store), absent)
 }
 
 // needProxies fails unless a proxy wraps the driver or, if that is empty, any.
 func (c *Client) needProxies(ctx context.Context, driver string) error {
 	nodes, err := c.someProxies(ctx)
 	if err == nil && driver != "" && !slices.ContainsFunc(nodes, func(n lease.Node) bool { return n.Driver == driver }) {
-		return fmt.Errorf("no proxy wraps driver %q; csi-fence status --nodes lists the drivers", driver)
+		return c.noSuchProxy(ctx, fmt.Errorf("no proxy wraps driver %q; csi-fence status --nodes lists the drivers", driver))
 	}
 	return err
 }
 
 // Waiting returns the pods that the proxies of one driver, or of all, are keeping from a volume. Observe mode lets them in.
-func (c *Client) Waiting(ctx context.Context, driver string) ([]string, error) {
-	nodes, _, err := lease.List[lease.Node](ctx, c.Store)
-	var pods []string
+// More may wait behind each proxy whose record is unreadable.
+func (c *Client) Waiting(ctx context.Context, driver string) (pods []string, unreadable []*lease.DamagedError, err error) {
+	nodes, unreadable, err := lease.List[lease.Node](ctx, c.Store)
 	for _, n := range nodes {
 		for _, note := range n.Notes {
 			if note.Kind == lease.NoteWaiting && !n.Stopped && (driver == "" || n.Driver == driver) {
@@ -87,5 +92,5 @@ func (c *Client) Waiting(ctx context.Context, driver string) ([]string, error) {
 		}
 	}
 	slices.Sort(pods)
-	return slices.Compact(pods), err
+	return slices.Compact(pods), unreadable, err
 }

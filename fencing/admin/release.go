@@ -143,7 +143,7 @@ func (c *Client) findReleasable(ctx context.Context, order ReleaseOrder, plan *R
 func (c *Client) needProxyOn(ctx context.Context, node string) error {
 	nodes, err := c.someProxies(ctx)
 	if err == nil && !slices.Contains(nodeNames(nodes), node) {
-		return fmt.Errorf("no proxy on node %q has a record, and no volume is held there; csi-fence status --nodes lists the nodes", node)
+		return c.noSuchProxy(ctx, fmt.Errorf("no proxy on node %q has a record, and no volume is held there; csi-fence status --nodes lists the nodes", node))
 	}
 	return err
 }

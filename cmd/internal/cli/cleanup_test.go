@@ -76,9 +76,11 @@ func noOrderOverlooksANewerRecord(s *stage) {
 	setFormat(proxyKey("n2").Name(), "2")
 	s.expect("release --node n1 --reason test --yes --node-is-off", 0)
 	s.beat("n1", s.obey)
-	for _, order := range []string{"mode observe", "maintenance start --for 1h"} {
-		s.expect(order, 1, "cannot tell whether", "upgrade this one")
+	for _, order := range []string{"release --node n2 --reason test --yes", "mode observe --driver only-on-n2"} {
+		s.expect(order, 1, "upgrade this one")
 	}
+	s.expect("maintenance start --for 1h", 1, "cannot tell whether", "upgrade this one")
+	s.expect("mode observe", 1, "cannot tell which pods wait", "cannot tell whether", "upgrade this one")
 	if cluster := change(s, lease.ClusterName, func(*lease.Cluster) {}); cluster.Mode != lease.ModeObserve {
 		s.t.Errorf("the emergency exit is shut: the mode is %q", cluster.Mode)
 	}

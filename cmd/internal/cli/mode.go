@@ -65,11 +65,14 @@ The mode overrides each proxy's --mode until "default" removes it.`,
 
 // warnOfWaiters asks only at a terminal: in a script, the emergency exit must not stick.
 func warnOfWaiters(cmd *cobra.Command, op *operator, driver string) error {
-	pods, err := op.Waiting(cmd.Context(), driver)
+	pods, unreadable, err := op.Waiting(cmd.Context(), driver)
 	for _, pod := range pods {
 		warn(cmd, pod+" waits for a volume, and will mount it beside its holder. That can corrupt it.")
 	}
-	if len(pods) > 0 && isTerminal(cmd.InOrStdin()) && !confirmed(cmd.Context(), cmd.InOrStdin(), cmd.ErrOrStderr()) {
+	for _, damage := range unreadable {
+		warn(cmd, "cannot tell which pods wait behind one proxy, and would mount beside a holder: "+damage.Error())
+	}
+	if len(pods)+len(unreadable) > 0 && isTerminal(cmd.InOrStdin()) && !confirmed(cmd.Context(), cmd.InOrStdin(), cmd.ErrOrStderr()) {
 		return errors.New("the mode is unchanged")
 	}
 	return err

@@ -3,12 +3,15 @@
 package e2e
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
+	core "k8s.io/api/core/v1"
 
+	"github.com/csi-fence/csi-fence/e2e/internal/cluster"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
@@ -20,6 +23,16 @@ func (s *site) outage(t testing.TB, length time.Duration) {
 	s.StopAPI()
 	time.Sleep(length)
 	s.StartAPI(t)
+}
+
+// startReader runs a pod that only keeps the volume open, and returns the node's two paths to the volume.
+func (v *volume) startReader(t testing.TB, node *cluster.Node) (target, stagingPath string) {
+	t.Helper()
+	v.site.create(t, v.writerPod(v.name, on(node), readOnlyClaim, once, running("sleep infinity")))
+	pod := v.site.awaitPod(t, v.name, "to run", inPhase(core.PodRunning))
+	v.awaitPromise(t)
+	return fmt.Sprintf("/var/lib/kubelet/pods/%s/volumes/kubernetes.io~csi/%s/mount", pod.UID, v.name),
+		fmt.Sprintf("/var/lib/kubelet/plugins/kubernetes.io/csi/%s/%x/globalmount", staging.Name, sha256.Sum256([]byte(v.name)))
 }
 
 func TestAPIOutage(t *testing.T) {
@@ -65,6 +78,25 @@ func TestAPIOutage(t *testing.T) {
 		v.awaitPromise(t)
 		t.await(maintained)
 		v.wantUndisturbed(t, writer)
+	})
+	play.run("a seal spares a reader that was unmounted by hand, while it can reach the filesystem", func(t *scenario) {
+		v := s.newVolume(t, "in-reach", staging, ext4, auto)
+		target, _ := v.startReader(t, n1)
+		n1.Unmount(t, target)
+		t.await(started)
+		v.awaitPromise(t)
+		time.Sleep(outagePromise.RunsOutAfter()) // for kubelet to report an exit
+		s.awaitPod(t, v.name, "to run on", inPhase(core.PodRunning))
+	})
+	play.run("a seal stops a reader that keeps the filesystem open out of its reach", func(t *scenario) {
+		v := s.newVolume(t, "out-of-reach", staging, ext4, auto)
+		target, stagingPath := v.startReader(t, n1)
+		n1.Unmount(t, target)
+		n1.Unmount(t, stagingPath)
+		t.await(maintained)
+		s.awaitPod(t, v.name, "to run on until the seal", inPhase(core.PodRunning))
+		t.await(started)
+		s.awaitPod(t, v.name, "to be stopped", inPhase(core.PodFailed))
 	})
 	play.run("outside a window an auto database stops, and resumes with every row", func(t *scenario) {
 		v := s.newVolume(t, "unannounced", staging, ext4, auto)

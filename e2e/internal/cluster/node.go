@@ -300,6 +300,14 @@ func (n *Node) Mounts() (string, error) {
 	return string(table), err
 }
 
+// Unmount unmounts a path on the node, as someone at its shell would.
+func (n *Node) Unmount(t testing.TB, path string) {
+	t.Helper()
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	Must(t, sandbox.Command("nsenter", "--mount", "--pid", "--target", strconv.Itoa(n.init.cmd.Process.Pid), "umount", path))
+}
+
 // AwaitReady returns once the node has reported Ready since it last booted, and Kubernetes has lifted its own taints.
 func (n *Node) AwaitReady(t testing.TB) {
 	t.Helper()

@@ -98,6 +98,21 @@ func TestAPIOutage(t *testing.T) {
 		t.await(started)
 		s.awaitPod(t, v.name, "to be stopped", inPhase(core.PodFailed))
 	})
+	play.run("a seal stops a reader that has a deleted file open, and the node is not reset", func(t *scenario) {
+		v := s.newVolume(t, "rotated", staging, xfs, auto)
+		run := func(name, script string, until core.PodPhase, options ...podOption) {
+			s.create(t, v.writerPod(name, append(options, on(n1), once, running(script))...))
+			s.awaitPod(t, name, "to be "+string(until), inPhase(until))
+		}
+		run("logger", "echo line >/data/log", core.PodSucceeded)
+		run("tailer", "exec sleep infinity </data/log", core.PodRunning, readOnlyClaim)
+		run("rotator", "rm /data/log", core.PodSucceeded)
+		v.awaitPromise(t)
+		t.await(maintained)
+		s.awaitPod(t, "tailer", "to run on until the seal", inPhase(core.PodRunning))
+		t.await(started)
+		s.awaitPod(t, "tailer", "to be stopped", inPhase(core.PodFailed))
+	})
 	play.run("outside a window an auto database stops, and resumes with every row", func(t *scenario) {
 		v := s.newVolume(t, "unannounced", staging, ext4, auto)
 		s.deployOne(t, v.postgresPod(withWriter, preferring(n1, n2)))

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"syscall"
 	"time"
 
 	"github.com/csi-fence/csi-fence/fencing"
@@ -17,6 +18,8 @@ const (
 	// killEvery is how soon a process that enters a sealed pod is killed. It is frozen meanwhile.
 	killEvery = 200 * time.Millisecond
 	sealPoll  = 20 * time.Millisecond
+	// busyPatience lets the kernel close what killed writers had open, before a busy filesystem is blamed on its readers.
+	busyPatience = 300 * time.Millisecond
 )
 
 // sealProgress is how far the node has got with the entry's seal. A restart forgets it, and the seal is applied again.
@@ -29,6 +32,8 @@ type sealProgress struct {
 	confirmed, shut bool
 	since           time.Time
 	problem         error
+	// busySince is when the filesystem first refused to become read-only, if it still does.
+	busySince rules.Instant
 	// examined is how many mounts the volume had when it was last found sealable or not.
 	examined int
 }
@@ -103,6 +108,7 @@ func (a *Agent) applySeal(v *volume) (again time.Duration, finished bool) {
 	if v.seal.round == before.round {
 		v.seal.confirmed, v.seal.shut = after.confirmed, after.shut
 	}
+	v.seal.busySince = after.busySince
 	if v.seal.problem = after.problem; e.Seal != rules.Unsealed && !after.confirmed {
 		// The watchdog will not wait for a tender, which may itself be waiting for the store.
 		a.refresh(v, "")
@@ -125,12 +131,12 @@ func (a *Agent) applySeal(v *volume) (again time.Duration, finished bool) {
 	return killEvery, finished
 }
 
-func sealTarget(e rules.Entry) host.Volume {
+func sealTarget(e rules.Entry, found rules.Hindrance) host.Volume {
 	target := host.Volume{Name: e.Name()}
 	for _, m := range e.Gated() {
 		target.Paths = append(target.Paths, m.Path)
 	}
-	for _, pod := range e.ToStop() {
+	for _, pod := range e.ToStop(found) {
 		target.Writers = append(target.Writers, pod.UID)
 	}
 	return target
@@ -143,15 +149,15 @@ func (a *Agent) examine(v *volume) {
 	if !e.Promised() {
 		v.seal.examined = 0
 	} else if len(e.Mounts) != v.seal.examined && len(v.busy) == 0 && e.Seal == rules.Unsealed && e.AtRest() {
-		v.seal.examined, e.Unsealable = len(e.Mounts), a.machine.Unsealable(sealTarget(e))
+		v.seal.examined, e.Unsealable = len(e.Mounts), a.machine.Unsealable(sealTarget(e, rules.Hindrance{}))
 		a.note(v, e)
 	}
 }
 
 func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
-	target := sealTarget(e)
+	target := sealTarget(e, a.hindrance(e, progress))
 	if e.Seal == rules.Unsealed {
-		progress.problem = a.machine.Unseal(target)
+		progress.problem, progress.busySince = a.machine.Unseal(target), 0
 		return progress
 	}
 	progress.problem = a.machine.Stop(target)
@@ -161,6 +167,11 @@ func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
 		doubt := a.doubt(e)
 		progress.problem = errors.Join(progress.problem, doubt, a.machine.Quiesce(target))
 		progress.confirmed = progress.problem == nil
+		if !errors.Is(progress.problem, syscall.EBUSY) {
+			progress.busySince = 0
+		} else if progress.busySince == 0 {
+			progress.busySince = a.machine.Now()
+		}
 	}
 	if e.Seal.ForGood() && !progress.shut {
 		err := a.machine.ShutDown(target)
@@ -168,6 +179,19 @@ func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
 		progress.problem = errors.Join(progress.problem, err)
 	}
 	return progress
+}
+
+func (a *Agent) hindrance(e rules.Entry, progress sealProgress) rules.Hindrance {
+	found := rules.Hindrance{Busy: progress.busySince != 0 && a.machine.Now().Sub(progress.busySince) > busyPatience}
+	for _, m := range e.Gated() {
+		if m.State != rules.InDoubt {
+			continue
+		}
+		if present, err := a.machine.Mounted(m.Path); err == nil && !present {
+			found.Absent = append(found.Absent, m.Path)
+		}
+	}
+	return found
 }
 
 // doubt returns an error while the driver may be at work on the volume, where no seal reaches.

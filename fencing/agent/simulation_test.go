@@ -162,8 +162,14 @@ func TestSimulatedSealSparesAReaderWhileAnotherPathLeadsToItsVolume(t *testing.T
 	wantAlways(t, explore(t, sim.ReaderUnmountedByHand, scriptedSchedules), sim.Resumed)
 }
 
-func TestSimulatedSealStopsAReaderWhoseUnpublishWasCutShort(t *testing.T) {
-	wantAlways(t, explore(t, sim.ReaderUnpublishCutShort, scriptedSchedules), sim.WriterSealed)
+func TestSimulatedSealStopsAReaderThatStandsInItsWay(t *testing.T) {
+	for name, script := range map[string]sim.Script{
+		"it has a deleted file open":  sim.ReaderOfADeletedFile,
+		"its unpublish was cut short": sim.ReaderUnpublishCutShort,
+		"its repeated publish failed": sim.ReaderRepublishFails,
+	} {
+		t.Run(name, func(t *testing.T) { wantAlways(t, explore(t, script, scriptedSchedules), sim.WriterSealed) })
+	}
 }
 
 // Each of these seeds has broken a guarantee. They keep their meaning only as long as sim.Random draws as it does.

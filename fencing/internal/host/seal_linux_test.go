@@ -148,6 +148,21 @@ func TestASealIsNotConfirmedWhileAProcessOutsideThePodCanWrite(t *testing.T) {
 	})
 }
 
+func TestAFilesystemIsBusyWhileADeletedFileIsOpenEvenToRead(t *testing.T) {
+	onEach(t, filesystems, func(t *testing.T, n *node, fsType string) {
+		v := n.publish("pv", fsType)
+		must(t, os.WriteFile(v.file, nil, 0o600))
+		reader, err := os.Open(v.file)
+		must(t, err)
+		must(t, os.Remove(v.file))
+		if err := n.Quiesce(v.Volume); !errors.Is(err, unix.EBUSY) {
+			t.Errorf("got %v", err)
+		}
+		must(t, reader.Close())
+		n.seal(v)
+	})
+}
+
 func TestUnflushedRowsOfAVolumeLostUnsealedNeverReachIt(t *testing.T) {
 	onEach(t, filesystems, func(t *testing.T, n *node, fsType string) {
 		v := n.publish("pv", fsType)

@@ -121,14 +121,24 @@ func (e Entry) Mount(path string) (Mount, bool) {
 // Writers returns the pods that can write, in the order that they came.
 func (e Entry) Writers() []lease.Pod { return e.podsWith(Mount.writes) }
 
+// Hindrance is what a seal has found in its way, beyond what the entry shows.
+type Hindrance struct {
+	// Absent are the paths in doubt that are not mounted.
+	Absent []string
+	// Busy is whether the filesystem keeps refusing to become read-only, as it does while anyone has a deleted file open.
+	Busy bool
+}
+
 // ToStop returns the pods that a seal stops: the writers, and the readers that stand in its way.
-func (e Entry) ToStop() []lease.Pod {
+func (e Entry) ToStop(found Hindrance) []lease.Pod {
+	// A shutdown needs no read-only filesystem.
+	busy := found.Busy && !e.Seal.ForGood()
 	return e.podsWith(func(m Mount) bool {
-		// An unmount that has no OK cannot be repeated under a running pod.
-		unfinished := m.State == Unmounting
+		// Only an unmount ends the doubt, and the proxy makes none under a running pod.
+		unfinished := Doubtful(m, !slices.Contains(found.Absent, m.Path))
 		// The pod keeps the filesystem open where no path leads to it, and its exit would write.
 		outOfReach := m.State == Unmounted && !e.mountedBesides(m.Path)
-		return m.writes() || (unfinished || outOfReach) && !m.IsStaging() && gates(e.Policy, m)
+		return m.writes() || (busy || unfinished || outOfReach) && !m.IsStaging() && gates(e.Policy, m)
 	})
 }
 

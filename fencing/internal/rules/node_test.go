@@ -307,24 +307,30 @@ func TestOnlyTheLastUnmountOfASealedVolumeShutsItDown(t *testing.T) {
 }
 
 func TestASealStopsOnlyTheReadersThatStandInItsWay(t *testing.T) {
-	gone := in(Unmounted, reader("r"))
+	gone, doubtful := in(Unmounted, reader("r")), in(InDoubt, reader("r"))
+	nothing, absent, busy := Hindrance{}, Hindrance{Absent: []string{"r"}}, Hindrance{Busy: true}
 	for name, c := range map[string]struct {
 		entry Entry
+		found Hindrance
 		want  bool
 	}{
-		"mounted":                       {entry(auto, 5, reader("r")), false},
-		"unmounted, with staging left":  {entry(auto, 5, staging, gone), false},
-		"unmounted, with a writer left": {entry(auto, 5, writer("a"), gone), false},
-		"unmounted, with nothing left":  {entry(auto, 5, gone), true},
-		"unmounted, and being unstaged": {entry(auto, 5, in(Unmounting, staging), gone), true},
-		"being unmounted":               {entry(auto, 5, staging, in(Unmounting, reader("r"))), true},
-		"being unmounted, from a share": {entry(shared, 5, writer("a"), in(Unmounting, reader("r"))), false},
+		"mounted":                       {entry(auto, 5, reader("r")), nothing, false},
+		"unmounted, with staging left":  {entry(auto, 5, staging, gone), nothing, false},
+		"unmounted, with a writer left": {entry(auto, 5, writer("a"), gone), nothing, false},
+		"unmounted, with nothing left":  {entry(auto, 5, gone), nothing, true},
+		"unmounted, and being unstaged": {entry(auto, 5, in(Unmounting, staging), gone), nothing, true},
+		"being unmounted":               {entry(auto, 5, staging, in(Unmounting, reader("r"))), nothing, true},
+		"being unmounted, from a share": {entry(shared, 5, writer("a"), in(Unmounting, reader("r"))), nothing, false},
+		"in doubt, and mounted":         {entry(auto, 5, staging, doubtful), nothing, false},
+		"in doubt, and absent":          {entry(auto, 5, staging, doubtful), absent, true},
+		"on a busy filesystem":          {entry(auto, 5, staging, reader("r")), busy, true},
+		"on a busy one that is lost":    {entry(auto, 5, staging, reader("r")).Sealed(SealLost), busy, false},
 	} {
 		want := c.entry.Writers()
 		if c.want {
 			want = append(want, podNamed("r"))
 		}
-		if got := c.entry.ToStop(); !slices.Equal(got, want) {
+		if got := c.entry.ToStop(c.found); !slices.Equal(got, want) {
 			t.Errorf("%s: stops %v, want %v", name, got, want)
 		}
 	}

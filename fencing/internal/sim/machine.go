@@ -130,7 +130,7 @@ func (m machine) Quiesce(v host.Volume) error {
 		case a.dirty:
 			w.judgeWrite(a, "a flush")
 		}
-		if a.dirty = a.written(); own && a.dirty {
+		if a.dirty = a.written(); own && (a.dirty || a.hasDeletedFile()) {
 			return syscall.EBUSY
 		}
 		w.tracef("%s has quiesced %s", m.node.name, a.PV)

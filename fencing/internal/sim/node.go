@@ -127,6 +127,8 @@ type container struct {
 	running, killed bool
 	// open is what it has yet to close.
 	open []use
+	// hasDeletedFile is set while it has a file open that was deleted since.
+	hasDeletedFile bool
 }
 
 func (n *node) container(uid lease.PodUID) *container {
@@ -177,7 +179,7 @@ func (c *container) exit() {
 		})
 		return
 	}
-	c.running = false
+	c.running, c.hasDeletedFile = false, false
 	c.node.w.tracef("pod %s has exited", c.Name)
 	c.node.kubelet.poke()
 }

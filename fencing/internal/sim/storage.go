@@ -98,6 +98,13 @@ func (a *attachment) written() bool {
 	return slices.ContainsFunc(a.node.containers, func(c *container) bool { return c.writes(a) })
 }
 
+func (a *attachment) hasDeletedFile() bool {
+	return slices.ContainsFunc(a.node.containers, func(c *container) bool {
+		_, open := c.uses(a.volume)
+		return open && c.hasDeletedFile
+	})
+}
+
 // whenStorageAnswers is for all that has to touch the storage.
 func (a *attachment) whenStorageAnswers(io func()) { a.node.storage.whenOver(a.node.thisBoot(io)) }
 

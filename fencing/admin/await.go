@@ -33,15 +33,17 @@ func poll(ctx context.Context, limit time.Duration, try func() (done bool, err e
 	}
 }
 
-// needKnownFormat fails if a newer csi-fence wrote a record of this kind, which a list leaves out.
-func needKnownFormat[V lease.Value](ctx context.Context, store lease.Store) error {
-	_, damaged, err := lease.List[V](ctx, store)
-	for _, damage := range damaged {
-		if errors.Is(damage, lease.ErrNewerFormat) {
-			return damage
-		}
+// needReadableProxies fails if a proxy's record cannot be read, since a list leaves that one out.
+func (c *Client) needReadableProxies(ctx context.Context) error {
+	_, unreadable, err := lease.List[lease.Node](ctx, c.Store)
+	switch {
+	case len(unreadable) == 0:
+		return err
+	case errors.Is(unreadable[0], lease.ErrNewerFormat):
+		return unreadable[0]
+	default:
+		return fmt.Errorf("%w; delete it, and its proxy writes it anew", unreadable[0])
 	}
-	return err
 }
 
 // takePulse reads every proxy's record, and shows it to pulse.
@@ -96,7 +98,7 @@ func (c *Client) awaitProxies(ctx context.Context, limit time.Duration, toDo str
 	case err != nil:
 		return err
 	}
-	if err := needKnownFormat[lease.Node](ctx, c.Store); err != nil {
+	if err := c.needReadableProxies(ctx); err != nil {
 		return fmt.Errorf("cannot tell whether a proxy has yet to %s: %w", toDo, err)
 	}
 	return nil

@@ -131,3 +131,14 @@ func (c *Client) removeMirror(ctx context.Context) (int, error) {
 	edits := mirror.Removal(claims, pods)
 	return len(edits), forEach(ctx, edits, func(ctx context.Context, edit mirror.Edit) error { return edit.Apply(ctx, c.Kube) })
 }
+
+// needKnownFormat fails if a newer csi-fence wrote a record of this kind, which a list leaves out.
+func needKnownFormat[V lease.Value](ctx context.Context, store lease.Store) error {
+	_, damaged, err := lease.List[V](ctx, store)
+	for _, damage := range damaged {
+		if errors.Is(damage, lease.ErrNewerFormat) {
+			return damage
+		}
+	}
+	return err
+}

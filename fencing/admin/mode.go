@@ -66,9 +66,12 @@ func (c *Client) someProxies(ctx context.Context) ([]lease.Node, error) {
 	return nodes, err
 }
 
-// noSuchProxy returns absent, unless the proxy that was looked for may be a newer one.
+// noSuchProxy returns absent, with a caveat if the proxy that was looked for may have an unreadable record.
 func (c *Client) noSuchProxy(ctx context.Context, absent error) error {
-	return cmp.Or(needKnownFormat[lease.Node](ctx, c.Store), absent)
+	if err := c.needReadableProxies(ctx); err != nil {
+		return fmt.Errorf("%w. As far as can be read, %w", err, absent)
+	}
+	return absent
 }
 
 // needProxies fails unless a proxy wraps the driver or, if that is empty, any.

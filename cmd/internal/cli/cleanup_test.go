@@ -85,3 +85,19 @@ func noOrderOverlooksANewerRecord(s *stage) {
 		s.t.Errorf("the emergency exit is shut: the mode is %q", cluster.Mode)
 	}
 }
+
+func noOrderOverlooksADamagedProxy(s *stage) {
+	s.wrapped("n1", "n2")
+	s.beat("n1", s.obey)
+	s.silence("n2")
+	damaged := proxyKey("n2").Name()
+	s.damage(damaged)
+	for order, want := range map[string]string{
+		"mode enforce":                          "cannot tell whether",
+		"maintenance start --for 1h":            "do not take the store away",
+		"mode enforce --driver only-on-n2":      "status --nodes lists the drivers",
+		"release --node n2 --reason test --yes": "status --nodes lists the nodes",
+	} {
+		s.expect(order, 1, want, string(damaged), "delete it")
+	}
+}

@@ -70,7 +70,7 @@ func warnOfWaiters(cmd *cobra.Command, op *operator, driver string) error {
 		warn(cmd, pod+" waits for a volume, and will mount it beside its holder. That can corrupt it.")
 	}
 	for _, damage := range unreadable {
-		warn(cmd, "cannot tell which pods wait behind one proxy, and would mount beside a holder: "+damage.Error())
+		warn(cmd, "cannot tell which pods wait behind one proxy, of any driver, and would mount beside a holder: "+damage.Error())
 	}
 	if len(pods)+len(unreadable) > 0 && isTerminal(cmd.InOrStdin()) && !confirmed(cmd.Context(), cmd.InOrStdin(), cmd.ErrOrStderr()) {
 		return errors.New("the mode is unchanged")

@@ -30,6 +30,7 @@ func TestOperatorCommands(t *testing.T) {
 		{"ModeAndMaintenanceWaitForEveryProxy", both, modeAndMaintenanceWaitForEveryProxy},
 		{"CleanupLeavesNothing", both, cleanupLeavesNothing},
 		{"NoOrderOverlooksANewerRecord", both, noOrderOverlooksANewerRecord},
+		{"NoOrderOverlooksADamagedProxy", both, noOrderOverlooksADamagedProxy},
 		{"ATenantIsServedByTheMirror", kubeOnly, aTenantIsServedByTheMirror},
 		{"ThePlansPrepareWithTheirOwnRights", kubeOnly, thePlansPrepareWithTheirOwnRights},
 	}

@@ -49,7 +49,7 @@ func Put[V Value](ctx context.Context, store Store, next V) (V, error) {
 }
 
 // Update reads a record, applies edit and writes it, from the start again if somebody else wrote in between.
-// An error from edit ends it with nothing written.
+// An error from edit ends it with nothing written. For a record that does not exist, edit has to set the key that gives name.
 func Update[V Value](ctx context.Context, store Store, name Name, edit func(*V) error) (V, error) {
 	for {
 		v, err := Get[V](ctx, store, name)

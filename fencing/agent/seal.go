@@ -32,10 +32,15 @@ type sealProgress struct {
 	confirmed, shut bool
 	since           time.Time
 	problem         error
-	// busySince is when the filesystem first refused to become read-only, if it still does.
-	busySince rules.Instant
+	busy            busySpell
 	// examined is how many mounts the volume had when it was last found sealable or not.
 	examined int
+}
+
+// busySpell is a run of refusals by the filesystem to become read-only.
+type busySpell struct {
+	since         rules.Instant
+	readersKilled bool
 }
 
 // sealChanged reacts to a change of an entry that is or was sealed. The caller holds mu.
@@ -108,7 +113,7 @@ func (a *Agent) applySeal(v *volume) (again time.Duration, finished bool) {
 	if v.seal.round == before.round {
 		v.seal.confirmed, v.seal.shut = after.confirmed, after.shut
 	}
-	v.seal.busySince = after.busySince
+	v.seal.busy = after.busy
 	if v.seal.problem = after.problem; e.Seal != rules.Unsealed && !after.confirmed {
 		// The watchdog will not wait for a tender, which may itself be waiting for the store.
 		a.refresh(v, "")
@@ -155,9 +160,9 @@ func (a *Agent) examine(v *volume) {
 }
 
 func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
-	target := sealTarget(e, a.hindrance(e, progress))
+	target := sealTarget(e, rules.Hindrance{Absent: a.absent(e)})
 	if e.Seal == rules.Unsealed {
-		progress.problem, progress.busySince = a.machine.Unseal(target), 0
+		progress.problem, progress.busy = a.machine.Unseal(target), busySpell{}
 		return progress
 	}
 	progress.problem = a.machine.Stop(target)
@@ -167,11 +172,7 @@ func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
 		doubt := a.doubt(e)
 		progress.problem = errors.Join(progress.problem, doubt, a.machine.Quiesce(target))
 		progress.confirmed = progress.problem == nil
-		if !errors.Is(progress.problem, syscall.EBUSY) {
-			progress.busySince = 0
-		} else if progress.busySince == 0 {
-			progress.busySince = a.machine.Now()
-		}
+		progress.busy = a.easeBusy(e, progress.busy, progress.problem)
 	}
 	if e.Seal.ForGood() && !progress.shut {
 		err := a.machine.ShutDown(target)
@@ -181,17 +182,34 @@ func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
 	return progress
 }
 
-func (a *Agent) hindrance(e rules.Entry, progress sealProgress) rules.Hindrance {
-	found := rules.Hindrance{Busy: progress.busySince != 0 && a.machine.Now().Sub(progress.busySince) > busyPatience}
+// easeBusy kills the readers of a filesystem that stays busy. Once is enough: with the writers dead, no more files are deleted.
+// The next Stop thaws them, and the seal does not wait for them: only the remount shows whether they were in its way.
+func (a *Agent) easeBusy(e rules.Entry, spell busySpell, problem error) busySpell {
+	switch now := a.machine.Now(); {
+	case !errors.Is(problem, syscall.EBUSY):
+		return busySpell{}
+	case spell.since == 0:
+		spell.since = now
+	case !spell.readersKilled && now.Sub(spell.since) > busyPatience:
+		err := a.machine.Stop(sealTarget(e, rules.Hindrance{Absent: a.absent(e), Busy: true}))
+		if spell.readersKilled = err == nil || errors.Is(err, host.ErrStillRunning); spell.readersKilled {
+			a.log.Warn("killed any readers of a busy filesystem, since one may have a deleted file open", "volume", e.Subject.String())
+		}
+	}
+	return spell
+}
+
+// absent returns the paths in doubt that are not mounted.
+func (a *Agent) absent(e rules.Entry) (paths []string) {
 	for _, m := range e.Gated() {
 		if m.State != rules.InDoubt {
 			continue
 		}
 		if present, err := a.machine.Mounted(m.Path); err == nil && !present {
-			found.Absent = append(found.Absent, m.Path)
+			paths = append(paths, m.Path)
 		}
 	}
-	return found
+	return paths
 }
 
 // doubt returns an error while the driver may be at work on the volume, where no seal reaches.

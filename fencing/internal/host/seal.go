@@ -124,7 +124,11 @@ func (m *Machine) Quiesce(v Volume) error {
 	if err := touch(m.readOnlyMarker(v)); err != nil {
 		return err
 	}
-	return setReadOnly(own, true)
+	err := setReadOnly(own, true)
+	if errors.Is(err, syscall.EBUSY) {
+		return fmt.Errorf("%w: a file is open to write, or a deleted one is still open or mounted as a subPath", err)
+	}
+	return err
 }
 
 func isReadOnly(superblock *mountinfo.Info) bool {

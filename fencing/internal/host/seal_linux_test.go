@@ -163,6 +163,23 @@ func TestAFilesystemIsBusyWhileADeletedFileIsOpenEvenToRead(t *testing.T) {
 	})
 }
 
+func TestAFilesystemIsBusyWhileAReplacedFileIsMountedAsASubPath(t *testing.T) {
+	onEach(t, filesystems, func(t *testing.T, n *node, fsType string) {
+		v := n.publish("pv", fsType)
+		subPath := n.kubelet + "/pods/" + string(podA) + "/volume-subpaths/pv/db/0"
+		for _, file := range []string{subPath, v.file, v.file + ".new"} {
+			writeFile(t, file, "")
+		}
+		n.bind(v.file, subPath)
+		must(t, os.Rename(v.file+".new", v.file))
+		if err := n.Quiesce(v.Volume); !errors.Is(err, unix.EBUSY) || !strings.Contains(err.Error(), "subPath") {
+			t.Errorf("got %v", err)
+		}
+		must(t, unix.Unmount(subPath, 0))
+		n.seal(v)
+	})
+}
+
 func TestUnflushedRowsOfAVolumeLostUnsealedNeverReachIt(t *testing.T) {
 	onEach(t, filesystems, func(t *testing.T, n *node, fsType string) {
 		v := n.publish("pv", fsType)

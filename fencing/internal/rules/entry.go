@@ -131,7 +131,7 @@ type Hindrance struct {
 
 // ToStop returns the pods that a seal stops: the writers, and the readers that stand in its way.
 func (e Entry) ToStop(found Hindrance) []lease.Pod {
-	// A shutdown needs no read-only filesystem.
+	// The shutdown follows at once, and leaves no remount to help.
 	busy := found.Busy && !e.Seal.ForGood()
 	return e.podsWith(func(m Mount) bool {
 		// Only an unmount ends the doubt, and the proxy makes none under a running pod.

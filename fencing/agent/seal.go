@@ -39,8 +39,22 @@ type sealProgress struct {
 
 // busySpell is a run of refusals by the filesystem to become read-only.
 type busySpell struct {
-	since         rules.Instant
+	since, latest rules.Instant
 	readersKilled bool
+}
+
+// after adds the outcome of an attempt. Any but a refusal ends the spell.
+func (s busySpell) after(problem error, now rules.Instant) busySpell {
+	if !errors.Is(problem, syscall.EBUSY) {
+		return busySpell{}
+	}
+	s.since, s.latest = cmp.Or(s.since, now), now
+	return s
+}
+
+// blamesReaders holds until they are killed. Once is enough: with the writers dead, no more files are deleted.
+func (s busySpell) blamesReaders() bool {
+	return !s.readersKilled && s.latest.Sub(s.since) > busyPatience
 }
 
 // sealChanged reacts to a change of an entry that is or was sealed. The caller holds mu.
@@ -160,10 +174,17 @@ func (a *Agent) examine(v *volume) {
 }
 
 func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
-	target := sealTarget(e, rules.Hindrance{Absent: a.absent(e)})
+	found := rules.Hindrance{Absent: a.absent(e)}
+	target := sealTarget(e, found)
 	if e.Seal == rules.Unsealed {
 		progress.problem, progress.busy = a.machine.Unseal(target), busySpell{}
 		return progress
+	}
+	// Here, and not after the refusal: a remount can block until the seal is over.
+	var readersErr error
+	if progress.busy.blamesReaders() {
+		readersErr = a.killReaders(e, found)
+		progress.busy.readersKilled = readersErr == nil
 	}
 	progress.problem = a.machine.Stop(target)
 	// Nothing of a lost volume is flushed: it would land on top of the new holder's writes.
@@ -172,7 +193,10 @@ func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
 		doubt := a.doubt(e)
 		progress.problem = errors.Join(progress.problem, doubt, a.machine.Quiesce(target))
 		progress.confirmed = progress.problem == nil
-		progress.busy = a.easeBusy(e, progress.busy, progress.problem)
+		progress.busy = progress.busy.after(progress.problem, a.machine.Now())
+	}
+	if !progress.confirmed {
+		progress.problem = errors.Join(progress.problem, readersErr)
 	}
 	if e.Seal.ForGood() && !progress.shut {
 		err := a.machine.ShutDown(target)
@@ -182,21 +206,17 @@ func (a *Agent) workOnSeal(e rules.Entry, progress sealProgress) sealProgress {
 	return progress
 }
 
-// easeBusy kills the readers of a filesystem that stays busy. Once is enough: with the writers dead, no more files are deleted.
-// The next Stop thaws them, and the seal does not wait for them: only the remount shows whether they were in its way.
-func (a *Agent) easeBusy(e rules.Entry, spell busySpell, problem error) busySpell {
-	switch now := a.machine.Now(); {
-	case !errors.Is(problem, syscall.EBUSY):
-		return busySpell{}
-	case spell.since == 0:
-		spell.since = now
-	case !spell.readersKilled && now.Sub(spell.since) > busyPatience:
-		err := a.machine.Stop(sealTarget(e, rules.Hindrance{Absent: a.absent(e), Busy: true}))
-		if spell.readersKilled = err == nil || errors.Is(err, host.ErrStillRunning); spell.readersKilled {
-			a.log.Warn("killed any readers of a busy filesystem, since one may have a deleted file open", "volume", e.Subject.String())
-		}
+// killReaders leaves it to the next Stop to thaw them. It waits for none: only the remount shows whether they were in its way.
+func (a *Agent) killReaders(e rules.Entry, found rules.Hindrance) error {
+	withReaders := sealTarget(e, rules.Hindrance{Absent: found.Absent, Busy: true})
+	if len(withReaders.Writers) == len(e.ToStop(found)) {
+		return nil
 	}
-	return spell
+	if err := a.machine.Stop(withReaders); err != nil && !errors.Is(err, host.ErrStillRunning) {
+		return fmt.Errorf("kill its readers: %w", err)
+	}
+	a.log.Warn("killed the readers of a busy filesystem, since one may have a deleted file open", "volume", e.Subject.String())
+	return nil
 }
 
 // absent returns the paths in doubt that are not mounted.

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"errors"
 	"slices"
 	"syscall"
 	"testing"
@@ -19,17 +20,47 @@ type busyMachine struct {
 	now             rules.Instant
 	refusals, kills int
 	frozen          bool
+	// killErr is what an attempt on the reader returns.
+	killErr error
 }
+
+func busyAgent(t *testing.T, refusals int) (*Agent, *busyMachine) {
+	t.Helper()
+	a := idleAgent(t, lease.ModeEnforce)
+	machine := &busyMachine{now: rules.Instant(time.Hour), refusals: refusals, killErr: host.ErrStillRunning}
+	a.machine = machine
+	return a, machine
+}
+
+func readerUnder(seal rules.Seal) rules.Entry {
+	return rules.Entry{
+		Policy: lease.Policy{Scope: lease.ScopePod, Failover: lease.FailoverAuto}, Token: 1, Seal: seal,
+		Mounts: []rules.Mount{{Path: "target", Pod: lease.Pod{UID: hungReader}, ReadOnly: true, State: rules.Mounted}},
+	}
+}
+
+// passes works on the seal once for each of the entry's seals in turn.
+func (m *busyMachine) passes(a *Agent, seals []rules.Seal) (progress sealProgress) {
+	for _, seal := range seals {
+		progress = a.workOnSeal(readerUnder(seal), progress)
+		m.now = m.now.Add(killEvery)
+	}
+	return progress
+}
+
+func promised(passes int) []rules.Seal { return slices.Repeat([]rules.Seal{rules.SealPromise}, passes) }
 
 func (m *busyMachine) Now() rules.Instant         { return m.now }
 func (*busyMachine) Mounted(string) (bool, error) { return true, nil }
+func (*busyMachine) Unseal(host.Volume) error     { return nil }
+func (*busyMachine) ShutDown(host.Volume) error   { return nil }
 
 func (m *busyMachine) Stop(v host.Volume) error {
 	if m.frozen = slices.Contains(v.Writers, hungReader); !m.frozen {
 		return nil
 	}
 	m.kills++
-	return host.ErrStillRunning
+	return m.killErr
 }
 
 func (m *busyMachine) Quiesce(host.Volume) error {
@@ -40,20 +71,32 @@ func (m *busyMachine) Quiesce(host.Volume) error {
 }
 
 func TestABusyFilesystemCostsItsReadersOneKillAtMost(t *testing.T) {
-	sealed := rules.Entry{
-		Policy: lease.Policy{Scope: lease.ScopePod, Failover: lease.FailoverAuto}, Token: 1, Seal: rules.SealPromise,
-		Mounts: []rules.Mount{{Path: "target", Pod: lease.Pod{UID: hungReader}, ReadOnly: true, State: rules.Mounted}},
-	}
 	for refusals, wantKills := range map[int]int{0: 0, 2: 0, 3: 1, 50: 1} {
-		a, machine := idleAgent(t, lease.ModeEnforce), &busyMachine{now: rules.Instant(time.Hour), refusals: refusals}
-		a.machine = machine
-		var progress sealProgress
-		for range refusals + 1 {
-			progress = a.workOnSeal(sealed, progress)
-			machine.now = machine.now.Add(killEvery)
-		}
+		a, machine := busyAgent(t, refusals)
+		progress := machine.passes(a, promised(refusals+1))
 		if !progress.confirmed || machine.kills != wantKills || machine.frozen {
 			t.Errorf("after %d refusals: confirmed %t, %d kills (want %d), frozen %t", refusals, progress.confirmed, machine.kills, wantKills, machine.frozen)
+		}
+	}
+}
+
+// A remount blocks for as long as the storage does, so its refusal can arrive after the seal has changed.
+func TestReadersAreSparedIfTheSealEndsDuringTheLastRefusal(t *testing.T) {
+	for _, next := range []rules.Seal{rules.Unsealed, rules.SealShut, rules.SealLost} {
+		a, machine := busyAgent(t, 50)
+		if machine.passes(a, append(promised(3), next)); machine.kills != 0 {
+			t.Errorf("seal %q: readers were killed %d times", next, machine.kills)
+		}
+	}
+}
+
+func TestAFailedKillOfReadersIsReportedAndTriedAgain(t *testing.T) {
+	for refusals, wantConfirmed := range map[int]bool{4: true, 50: false} {
+		a, machine := busyAgent(t, refusals)
+		machine.killErr = syscall.ENOSPC
+		progress := machine.passes(a, promised(5))
+		if machine.kills != 2 || progress.confirmed != wantConfirmed || errors.Is(progress.problem, syscall.ENOSPC) == wantConfirmed {
+			t.Errorf("after %d refusals: %d kills (want 2), confirmed %t, problem %v", refusals, machine.kills, progress.confirmed, progress.problem)
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
@@ -147,5 +148,17 @@ func TestOnHybridCgroupsASealedPodsNewContainersCanStillEnterItsFreezer(t *testi
 	must(t, New(Config{CgroupRoot: root, SealDir: t.TempDir()}).Stop(Volume{Name: "volume-a", Writers: []lease.PodUID{podA}}))
 	if frozen := readFile(t, filepath.Join(root, "unified", pod, "cgroup.freeze")); frozen != "1" || readFile(t, limit) != "max" {
 		t.Errorf("cgroup.freeze is %q, and cgroup.max.descendants %q", frozen, readFile(t, limit))
+	}
+}
+
+func TestADyingPodDoesNotHideOneThatCouldNotBeKilled(t *testing.T) {
+	root, unkillable := t.TempDir(), "kubepods/pod"+string(podB)
+	fakeV2(t, root, podCgroups["cgroupfs guaranteed"], true)
+	fakeV2(t, root, unkillable, true)
+	must(t, os.Remove(filepath.Join(root, unkillable, "cgroup.kill")))
+	must(t, os.Mkdir(filepath.Join(root, unkillable, "cgroup.kill"), 0o700))
+	err := New(Config{CgroupRoot: root, SealDir: t.TempDir()}).Stop(Volume{Name: "volume-a", Writers: []lease.PodUID{podA, podB}})
+	if !errors.Is(err, syscall.EISDIR) || errors.Is(err, ErrStillRunning) {
+		t.Errorf("got %v, want the failed kill alone", err)
 	}
 }

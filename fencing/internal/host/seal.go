@@ -50,14 +50,16 @@ func (m *Machine) Stop(v Volume) error {
 		return err
 	}
 	var problems []error
+	var dying error
 	for _, pod := range v.Writers {
 		err := m.cgroups.control(pod, "cgroup.kill", "1")
 		if state, stateErr := m.Pod(pod); err == nil && state == rules.PodRunning {
-			err = cmp.Or(stateErr, ErrStillRunning)
+			err, dying = stateErr, ErrStillRunning
 		}
 		problems = append(problems, err)
 	}
-	return errors.Join(problems...)
+	// A pod that is dying must not hide another that could not be killed.
+	return cmp.Or(errors.Join(problems...), dying)
 }
 
 // freezeOnly makes pods the ones that a volume keeps frozen. A pod thaws when no volume of any driver does.

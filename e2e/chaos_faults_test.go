@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -13,6 +14,8 @@ import (
 
 	"github.com/csi-fence/csi-fence/e2e/internal/cluster"
 	"github.com/csi-fence/csi-fence/e2e/internal/history"
+	"github.com/csi-fence/csi-fence/e2e/internal/testdriver"
+	"github.com/csi-fence/csi-fence/e2e/internal/writelog"
 )
 
 // chaos deals faults in rounds. Within a round they overlap; between rounds every subject has to come back by itself.
@@ -21,10 +24,14 @@ type chaos struct {
 	site     *site
 	random   *rand.Rand
 	subjects []*subject
-	faults   []history.Fault
+	// fenced are the subjects without the control.
+	fenced []*subject
+	faults []history.Fault
 	// down is the one node that is cut off or switched off, until its fault ends.
 	down      *cluster.Node
 	downUntil time.Time
+	// detachFailsUntil is zero while detaching works.
+	detachFailsUntil time.Time
 }
 
 func (c *chaos) round() {
@@ -38,6 +45,9 @@ func (c *chaos) round() {
 		{"power off", func() time.Duration { return c.takeDown((*cluster.Node).PowerOff) }},
 		{"kubelet killed", func() time.Duration { c.target().RestartKubelet(c); return 0 }},
 		{"proxy killed", func() time.Duration { c.target().Signal(c, unix.SIGKILL, proxyProcess...); return 0 }},
+		{"proxy told to stop", func() time.Duration { c.target().Signal(c, unix.SIGTERM, proxyProcess...); return 0 }},
+		{"driver killed", func() time.Duration { c.target().Signal(c, unix.SIGKILL, "/testpod", "driver"); return 0 }},
+		{"detach fails", c.failDetach},
 		{"controller killed", c.killController},
 		{"API server away", func() time.Duration { c.site.outage(c, c.upTo(chaosPromise.SelfFenceAfter)); return 0 }},
 	}
@@ -50,7 +60,7 @@ func (c *chaos) round() {
 		lasts := deck[i].do()
 		fault.Until = time.Now().Add(lasts)
 		c.faults = append(c.faults, fault)
-		for next := time.Now().Add(c.upTo(4 * time.Second)); time.Now().Before(next); time.Sleep(100 * time.Millisecond) {
+		for next := time.Now().Add(c.upTo(3 * time.Second)); time.Now().Before(next); time.Sleep(100 * time.Millisecond) {
 			c.mend(false)
 		}
 	}
@@ -69,6 +79,9 @@ func (c *chaos) mend(wait bool) {
 		c.down.Heal(c)
 		c.down = nil
 	}
+	if !c.detachFailsUntil.IsZero() && time.Now().After(c.detachFailsUntil) {
+		c.detachWith(testdriver.None)
+	}
 	for _, node := range c.site.Nodes {
 		if node != c.down && !node.On() {
 			node.Boot(c)
@@ -82,6 +95,18 @@ func (c *chaos) recover() {
 	for calm := time.Now().Add(chaosPromise.WatchdogTimeout + time.Second); time.Now().Before(calm); time.Sleep(100 * time.Millisecond) {
 		c.mend(false)
 	}
+	c.detachWith(testdriver.None)
+	// A reset can come later still, and a manual volume then waits for its node.
+	for _, subject := range c.subjects {
+		log := c.site.Shared("witness", subject.name)
+		before := writelog.Count(log)
+		eventually(c, "a write to "+subject.name, func() error {
+			if c.mend(false); writelog.Count(log) == before {
+				return errors.New("there is none")
+			}
+			return nil
+		})
+	}
 	for _, subject := range c.subjects {
 		subject.awaitWork()
 	}
@@ -90,7 +115,7 @@ func (c *chaos) recover() {
 // target returns a node that is up: the last to write a fenced volume, if it can.
 func (c *chaos) target() *cluster.Node {
 	up := slices.DeleteFunc(slices.Clone(c.site.Nodes), func(node *cluster.Node) bool { return node == c.down || !node.On() })
-	writes := c.subjects[c.random.IntN(2)].acknowledged(c)
+	writes := c.fenced[c.random.IntN(len(c.fenced))].acknowledged(c)
 	if i := slices.IndexFunc(up, func(node *cluster.Node) bool { return node.Name == writes[len(writes)-1].Node }); i >= 0 {
 		return up[i]
 	}
@@ -103,6 +128,20 @@ func (c *chaos) takeDown(how func(*cluster.Node, testing.TB)) time.Duration {
 	c.down, c.downUntil = c.target(), time.Now().Add(lasts)
 	how(c.down, c)
 	return lasts
+}
+
+func (c *chaos) failDetach() time.Duration {
+	lasts := c.upTo(quickDetach)
+	c.detachWith(testdriver.Fail)
+	c.detachFailsUntil = time.Now().Add(lasts)
+	return lasts
+}
+
+func (c *chaos) detachWith(fault testdriver.Fault) {
+	c.detachFailsUntil = time.Time{}
+	for _, subject := range c.fenced {
+		subject.detachWith(c, fault)
+	}
 }
 
 func (c *chaos) deleteWriters(grace *int64) time.Duration {

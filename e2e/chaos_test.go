@@ -38,17 +38,25 @@ type subject struct {
 
 	mu      sync.Mutex
 	history history.Volume
+	// evidence counts the releases by their reason.
+	evidence map[lease.Evidence]int
 }
 
 func TestChaos(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, 3)
-	s.helm(t)
+	s.helm(t, "controller.detachAfter="+quickDetach.String())
 	s.awaitController(t)
-	s.install(t, s.injected(t, staging, promising(chaosPromise, 0)...), s.manifest(t, unfenced))
-	fenced := []*subject{s.postgresSubject(t), s.mariadbSubject(t)}
+	s.install(t, s.injected(t, staging, append(promising(chaosPromise, 0), witnessPort)...),
+		s.injected(t, minimal, promising(chaosPromise, 1)...), s.injected(t, cutting, "--proxy-arg="+quickHeartbeat), s.manifest(t, unfenced))
+	fenced := []*subject{
+		s.postgresSubject(t, "auto with witnesses", staging, auto),
+		s.mariadbSubject(t, "detach", cutting, byDetach),
+		s.logSubject(t, "auto", minimal, auto),
+		s.logSubject(t, "manual", staging),
+	}
 	control := s.controlSubject(t)
-	c := &chaos{T: t, site: s, random: rand.New(rand.NewPCG(*chaosSeed, 0)), subjects: append(fenced, control)}
+	c := &chaos{T: t, site: s, random: rand.New(rand.NewPCG(*chaosSeed, 0)), fenced: fenced, subjects: append(fenced, control)}
 	c.recover()
 
 	began, rounds := time.Now(), 0
@@ -63,11 +71,11 @@ func TestChaos(t *testing.T) {
 		rows, lost := subject.countRows()
 		writes := subject.acknowledged(t)
 		subject.mu.Lock()
-		h := subject.history
+		h, evidence := subject.history, fmt.Sprint(subject.evidence)
 		subject.mu.Unlock()
 		h.Turns, h.Rows, h.Lost = writes.Turns(), rows, lost
 		summary := fmt.Sprintf("%s: %d handovers, %d of %d acknowledged rows lost", subject.title, h.Handovers(), lost, rows)
-		t.Log(summary)
+		t.Log(summary, evidence)
 		panels = append(panels, history.Panel{Title: summary, Spans: history.SpansOf(writes)})
 
 		if subject == control {
@@ -101,8 +109,8 @@ func (v *subject) bytesInTurn(turns []writelog.Turn) error {
 	return nil
 }
 
-func (s *site) newSubject(t *testing.T, name, title string, d driver, f format) *subject {
-	v := &subject{volume: s.newVolume(t, name, d, f, auto), title: title}
+func (s *site) newSubject(t *testing.T, name, title string, d driver, f format, options ...pvOption) *subject {
+	v := &subject{volume: s.newVolume(t, name, d, f, options...), title: title, evidence: map[lease.Evidence]int{}}
 	var follower sync.WaitGroup
 	t.Cleanup(follower.Wait)
 	follower.Go(func() {
@@ -114,15 +122,18 @@ func (s *site) newSubject(t *testing.T, name, title string, d driver, f format) 
 				if err != nil {
 					t.Error(err)
 				}
-				v.history.Observe(record, time.Now())
+				seen := len(v.history.Releases)
+				if v.history.Observe(record, time.Now()); len(v.history.Releases) > seen {
+					v.evidence[record.LastRelease.Evidence]++
+				}
 			}
 		}, func(error) {})
 	})
 	return v
 }
 
-func (s *site) postgresSubject(t *testing.T) *subject {
-	v := s.newSubject(t, "postgres", "Fenced, PostgreSQL on ext4", staging, ext4)
+func (s *site) postgresSubject(t *testing.T, failover string, d driver, options ...pvOption) *subject {
+	v := s.newSubject(t, "postgres", "PostgreSQL on ext4, "+failover, d, ext4, options...)
 	s.deployOne(t, v.postgresPod(stubborn, withWriter, grace(2)))
 	load := v.startLoad(t)
 	var server writelog.Writer
@@ -134,8 +145,8 @@ func (s *site) postgresSubject(t *testing.T) *subject {
 	return v
 }
 
-func (s *site) mariadbSubject(t *testing.T) *subject {
-	v := s.newSubject(t, "mariadb", "Fenced, MariaDB on XFS", staging, xfs)
+func (s *site) mariadbSubject(t *testing.T, failover string, d driver, options ...pvOption) *subject {
+	v := s.newSubject(t, "mariadb", "MariaDB on XFS, "+failover, d, xfs, options...)
 	s.deployOne(t, v.writerPod(v.name, stubborn, withWriter, running(mariadbScript), grace(2)))
 	load := v.startMariaDBLoad(t)
 	v.awaitWork = func() { load.awaitRows(t, 5) }
@@ -143,10 +154,17 @@ func (s *site) mariadbSubject(t *testing.T) *subject {
 	return v
 }
 
+func (s *site) logSubject(t *testing.T, failover string, d driver, options ...pvOption) *subject {
+	return s.newSubject(t, failover, "A log on ext4, "+failover, d, ext4, options...).keepingALog(t, grace(2))
+}
+
 // The control is a plain log, because a database would not outlive its first two writers, and the run would have no more to show.
 func (s *site) controlSubject(t *testing.T) *subject {
-	v := s.newSubject(t, "control", "Unfenced, a log on a shared directory", unfenced, directory)
-	s.deployOne(t, v.writerPod(v.name, stubborn, grace(8)))
+	return s.newSubject(t, "control", "Unfenced, a log on a shared directory", unfenced, directory).keepingALog(t, grace(8))
+}
+
+func (v *subject) keepingALog(t *testing.T, option podOption) *subject {
+	v.site.deployOne(t, v.writerPod(v.name, stubborn, option))
 	v.awaitWork = func() { v.awaitWriter(t) }
 	v.countRows = func() (int, int) {
 		acknowledged := v.acknowledged(t)

@@ -5,6 +5,7 @@ package e2e
 
 import (
 	"errors"
+	"flag"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -26,7 +27,10 @@ var (
 	eventually = cluster.Eventually
 )
 
-func TestMain(m *testing.M) { os.Exit(cluster.Main(m, build)) }
+func TestMain(m *testing.M) {
+	flag.DurationVar(&cluster.Patience, "patience", cluster.Patience, "how long to wait for something that should happen")
+	os.Exit(cluster.Main(m, build))
+}
 
 func build() error {
 	testpod := filepath.Join(checkout, "bin", "testpod")

@@ -58,7 +58,10 @@ func TestManualFailover(t *testing.T) {
 	m.run("an operator's release brings the workload back, and a stale one does nothing", m.operatorReleases)
 	m.run("the out-of-service taint on a silent node brings the workload back", m.declaredDead)
 	m.run("a writer that its dead kubelet cannot stop is sealed and then moved", m.kubeletDies)
-	m.run("two replicas that each won one of two volumes do not deadlock", m.deadlock)
+	m.run("two replicas that each won one of two volumes do not deadlock", func(t *scenario) { m.deadlock(t, "one", staging) })
+	m.run("nor do they with volumes of two drivers, which only the controller can part", func(t *scenario) {
+		m.awaitEvent(t, m.deadlock(t, "two", attaching).Pod, "FenceDeadlock", "gives way")
+	})
 	m.play()
 	s.wantNoReset(t)
 }
@@ -69,6 +72,8 @@ func (m *manualScript) outlastForceDelete(t *scenario, v *volume, node *cluster.
 	old := v.awaitWriter(t)
 	token := v.awaitHolder(t, old).Token
 	t.await(m.waited)
+	m.awaitEvent(t, v.name, "FenceStranded", "held by pod "+namespace+"/"+old.Pod)
+	m.awaitEvent(t, old.Pod, "FenceStranded", "--node-is-off")
 	m.forceDelete(t, old.Pod)
 	if v.key.Driver == attaching.Name {
 		m.awaitEvent(t, old.Pod, "Multi-Attach")
@@ -143,16 +148,16 @@ func (m *manualScript) kubeletDies(t *scenario) {
 }
 
 // deadlock makes the race certain: each node has one volume staged already, and passes it to its own replica.
-func (m *manualScript) deadlock(t *scenario) {
+func (m *manualScript) deadlock(t *scenario, name string, ofRight driver) (winner writelog.Writer) {
 	t.await(m.tainted)
 	m.returning.AwaitReady(t)
-	left, right := m.newVolume(t, "left", staging, ext4), m.newVolume(t, "right", staging, ext4)
+	left, right := m.newVolume(t, "left-"+name, staging, ext4), m.newVolume(t, "right-"+name, ofRight, ext4)
 	m.create(t, left.writerPod(left.name, on(m.returning)))
 	m.create(t, right.writerPod(right.name, on(m.survivor)))
 	first, second := left.awaitWriter(t), right.awaitWriter(t)
 	t.await(m.booted)
 
-	pod := left.writerPod("both", right.written, preferring(m.returning, m.survivor))
+	pod := left.writerPod("both-"+name, right.written, preferring(m.returning, m.survivor))
 	pod.Spec.Affinity.PodAntiAffinity = &core.PodAntiAffinity{RequiredDuringSchedulingIgnoredDuringExecution: []core.PodAffinityTerm{
 		{TopologyKey: core.LabelHostname, LabelSelector: &meta.LabelSelector{MatchLabels: pod.Labels}},
 	}}
@@ -164,8 +169,9 @@ func (m *manualScript) deadlock(t *scenario) {
 	m.delete(t, first.Pod)
 	m.delete(t, second.Pod)
 
-	winner := left.awaitWriter(t, first)
+	winner = left.awaitWriter(t, first)
 	right.awaitWriting(t, winner)
 	left.judge(t, first, winner)
 	right.judge(t, second, winner)
+	return winner
 }

@@ -168,5 +168,5 @@ func (s *site) follow(t testing.TB, steps ...admin.Step) {
 
 func (s *site) shell(t testing.TB, stdin, script string) {
 	t.Helper()
-	s.Run(t, stdin, "bash", "-euc", `PATH=$0:$PATH; `+script, filepath.Dir(binary))
+	s.Run(t, stdin, "bash", "-euc", `PATH=$0:$PATH; cd "$1"; `+script, filepath.Dir(binary), s.Shared())
 }

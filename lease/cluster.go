@@ -23,6 +23,10 @@ type Cluster struct {
 	RollCall []Name `json:"rollCall,omitempty"`
 	// ConsentRequests are for the witnesses of nodes whose heartbeats are late.
 	ConsentRequests []ConsentRequest `json:"consentRequests,omitempty"`
+	// Next has, for volumes that writers wait for, the node of the one that came first. Other nodes let it go ahead, for a few seconds.
+	Next map[Name]string `json:"next,omitempty"`
+	// Edited names held volumes whose annotations have changed, so that their holders read them again.
+	Edited []Name `json:"edited,omitempty"`
 }
 
 // Maintenance is a window in which no node promises and the controller asks for no seal.

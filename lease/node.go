@@ -39,6 +39,8 @@ type Node struct {
 	Watchdog bool `json:"watchdog,omitempty"`
 	// CannotSeal marks a node that cannot freeze and kill pods. Its proxy turns down a request to seal.
 	CannotSeal bool `json:"cannotSeal,omitempty"`
+	// AppliesEdits marks a proxy that changes the policy of a volume while it holds it.
+	AppliesEdits bool `json:"appliesEdits,omitempty"`
 
 	// Promise never runs out if Witnessed is set: see WithWitnesses, and use Terms.
 	Promise   *Promise   `json:"promise,omitempty"`
@@ -63,6 +65,8 @@ type Node struct {
 	// Stays says why volumes that should fail over are still held by this silent proxy.
 	// The controller writes it, for people to read, and the next heartbeat drops it.
 	Stays map[Name]Obstacle `json:"stays,omitempty"`
+	// SeenSilent means that the controller has watched this heartbeat stand still for longer than SilentAfter. The next one drops it.
+	SeenSilent bool `json:"seenSilent,omitempty"`
 }
 
 // Promise says: SelfFenceAfter after I sent this heartbeat, unless a later one is acknowledged, I seal my auto volumes,

@@ -20,6 +20,7 @@ const (
 	ObstacleJournal       Obstacle = "journal"
 	ObstacleNoConsent     Obstacle = "no-consent"
 	ObstacleNoWitnessList Obstacle = "no-witness-list"
+	ObstacleAllSilent     Obstacle = "all-silent"
 )
 
 // The obstacles that only FailoverDetach meets.
@@ -42,12 +43,13 @@ var obstacleTexts = map[Obstacle]string{
 	ObstacleNoCgroupKill:  "the node cannot seal: it needs pods in cgroup v2, with cgroup.kill (Linux 5.14)",
 	ObstacleOneNode:       "no other node could take the volume",
 	ObstacleUnwrapped:     "not every node of the driver is wrapped and enforcing",
-	ObstacleNoController:  "no controller has examined the driver yet",
+	ObstacleNoController:  "no controller is running, or it has not examined the driver yet",
 	ObstacleMaintenance:   "a maintenance window is open",
 	ObstacleStopping:      "the proxy is shutting down",
 	ObstacleJournal:       "the node's journal is damaged or cannot be written",
 	ObstacleNoConsent:     "too few of the node's witnesses have consented, so it may still be writing",
 	ObstacleNoWitnessList: "an older csi-fence has dropped the node's witnesses from its record, so none can consent",
+	ObstacleAllSilent:     "no other usable node of its driver sends heartbeats either: check that the store takes writes, and that the proxies still have their rights",
 
 	ObstacleNoAttach:       "its driver has no attach step, so nothing can cut a node off",
 	ObstacleKubeletAlive:   "kubelet on that node still sends heartbeats, so the writer may be healthy",

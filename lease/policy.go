@@ -36,7 +36,7 @@ const (
 	ModeObserve Mode = "observe"
 )
 
-// Policy is how one volume is fenced. It is fixed for as long as the volume is held.
+// Policy is how one volume is fenced. While the volume is held, only its holder changes it.
 type Policy struct {
 	Scope    Scope    `json:"scope"`
 	Failover Failover `json:"failover"`

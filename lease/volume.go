@@ -104,6 +104,8 @@ type Hold struct {
 	Policy Policy    `json:"policy"`
 	// Writer has the writer token. It is empty under ScopeNode, and while no pod writes.
 	Writer Pod `json:"writer,omitzero"`
+	// Others is nil if no other pod has the volume mounted, and in the records of an older proxy.
+	Others *Users `json:"others,omitempty"`
 	// Seal asks the holder's proxy to seal the volume and release it. With EvidenceDetached, the controller is also detaching it.
 	Seal *Grounds `json:"seal,omitempty"`
 	// SealDeclined says why the proxy has turned down an operator's request to seal, and left the writers running.
@@ -122,6 +124,8 @@ const (
 	EvidenceNodeDeleted   Evidence = "node-deleted"
 	EvidenceOperator      Evidence = "operator"
 	EvidenceDetached      Evidence = "detached"
+	// EvidenceScopeOff ends the hold of a volume that stays mounted, and is no longer to be fenced.
+	EvidenceScopeOff Evidence = "scope-off"
 )
 
 // Grounds are evidence with its particulars.
@@ -139,6 +143,7 @@ type Release struct {
 	Node    string    `json:"node"`
 	Journal JournalID `json:"journal"`
 	Writer  Pod       `json:"writer,omitzero"`
+	Others  *Users    `json:"others,omitempty"`
 	// Shared is that of the policy under which the token was held.
 	Shared bool      `json:"shared,omitempty"`
 	At     time.Time `json:"at"`
@@ -155,7 +160,7 @@ func (v Volume) Detaching() bool {
 // Released returns the held volume v, freed on these grounds.
 func (v Volume) Released(grounds Grounds, now time.Time) Volume {
 	v.LastRelease = &Release{
-		Grounds: grounds, Token: v.Token, Node: v.Hold.Node, Journal: v.Hold.Journal, Writer: v.Hold.Writer,
+		Grounds: grounds, Token: v.Token, Node: v.Hold.Node, Journal: v.Hold.Journal, Writer: v.Hold.Writer, Others: v.Hold.Others,
 		Shared: v.Hold.Policy.Shared, At: now.UTC(),
 	}
 	v.Hold = nil

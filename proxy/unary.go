@@ -8,6 +8,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/csi-fence/csi-fence/fencing"
 )
@@ -35,7 +36,7 @@ func (p proxy) unary(caller grpc.ServerStream, method string, decide unaryDecisi
 		return err
 	}
 	var header, trailer metadata.MD
-	err := decide(caller.Context(), request, func(ctx context.Context) error {
+	err := decide(p.withReplay(caller.Context(), method, request), request, func(ctx context.Context) error {
 		options := append(slices.Clip(rawCall), grpc.Header(&header), grpc.Trailer(&trailer))
 		return p.driver.Invoke(p.outgoing(ctx), method, &request, &reply, options...)
 	})
@@ -44,4 +45,16 @@ func (p proxy) unary(caller grpc.ServerStream, method string, decide unaryDecisi
 		return err
 	}
 	return caller.SendMsg(&reply)
+}
+
+// withReplay offers the gate a stage to repeat. One with a publish context is not offered:
+// that describes an attachment, and after a new attachment it could lead to another disk.
+func (p proxy) withReplay(ctx context.Context, method string, request frame) context.Context {
+	var stage csi.NodeStageVolumeRequest
+	if method != csi.Node_NodeStageVolume_FullMethodName || proto.Unmarshal(request, &stage) != nil || len(stage.GetPublishContext()) > 0 {
+		return ctx
+	}
+	return fencing.WithReplay(ctx, func(ctx context.Context) error {
+		return p.driver.Invoke(p.outgoing(ctx), method, &request, new(frame), rawCall...)
+	})
 }

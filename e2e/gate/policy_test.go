@@ -2,6 +2,7 @@ package gate
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"google.golang.org/grpc/codes"
@@ -76,20 +77,40 @@ func TestAnUnknownScopeIsRefusedWithItsObjectsName(t *testing.T) {
 	pod.Start()
 }
 
-func TestPolicyIsFixedWhileTheVolumeIsHeld(t *testing.T) {
+func TestAnEditOfTheScopeAppliesWhileTheVolumeIsHeld(t *testing.T) {
 	c := on(t, rigtest.Kube)
-	n1, n2, v := c.Node("n1"), c.Node("n2"), c.Volume("data")
+	n1, n2, v := c.Node("n1"), c.Node("n2"), c.Add(rigtest.Volume{Claim: "data", Overlaps: true})
 	writer, local, remote := n1.Pod("writer", v).Start(), n1.Pod("local", v), n2.Pod("remote", v)
-	setScope(t, c, v, "off")
+	token := writer.AwaitToken().Token
 	local.Refused(rigtest.Publish, codes.Aborted, "writer")
-	remote.Refused(rigtest.Mount, codes.Aborted, "writer")
-	writer.Stop()
+	awaitScope := func(scope lease.Scope) lease.Volume {
+		return v.Await("has scope "+string(scope), func(r lease.Volume) bool { return r.Hold != nil && r.Hold.Policy.Scope == scope })
+	}
+
+	setScope(t, c, v, "node")
+	if got := awaitScope(lease.ScopeNode).Token; got != token {
+		t.Errorf("the running writer's token %d became %d", token, got)
+	}
+	local.Start()
+	remote.Refused(rigtest.Mount, codes.Aborted, "/writer", "/local")
+
+	setScope(t, c, v, "pod")
+	n1.Settle()
+	awaitScope(lease.ScopeNode)
+	local.Stop()
+	awaitScope(lease.ScopePod)
+	n1.Pod("third", v).Refused(rigtest.Publish, codes.Aborted, "writer")
+
+	setScope(t, c, v, "off")
 	free := v.AwaitFree()
-	c.AwaitEvent("data", "FenceReleased", "writer", "unmounted")
-	remote.Start()
+	c.AwaitEvent("data", "FenceReleased", "writer", "scope-off")
+	if remote.Start(); !writer.Mounted() {
+		t.Error("the writer lost its mount")
+	}
 	v.MustBeUnchanged(free)
 
 	// The other way round, a mounted volume is taken with no restart.
+	writer.Stop()
 	setScope(t, c, v, "pod")
 	remote.AwaitToken()
 }
@@ -102,7 +123,9 @@ func TestObserveModeRefusesNothingAndSaysWhatItWould(t *testing.T) {
 	for name, n := range map[string]*rigtest.Node{"near": n1, "far": n2} {
 		n.Pod(name, v).Do(rigtest.Mount)
 		c.AwaitEvent(name, "FenceWouldRefuse", "/first")
-		n.AwaitNote(v, lease.NoteTwoWriters)
+		n.Await("names the second writer", func(r lease.Node) bool {
+			return slices.ContainsFunc(r.Notes, func(note lease.Note) bool { return note.Kind == lease.NoteTwoWriters && note.Pod.Name == name })
+		})
 	}
 
 	pod := n1.Pod("in-outage", c.Volume("other"))

@@ -38,6 +38,8 @@ type volumeMachine struct {
 	state  volume.State
 	status rules.VolumeStatus
 	timer  *time.Timer
+	// stage is the replay of kubelet's latest, if it has one. It has that call's secrets, so it stays in memory.
+	stage *gatedCall
 }
 
 type nodeFacts struct {
@@ -126,6 +128,7 @@ func (a *Agent) volumeNames() []lease.Name { return slices.Sorted(maps.Keys(a.vo
 
 func (a *Agent) volumeNode() volume.Node {
 	node := a.base
+	node.Volumes = a.statuses
 	node.Instant = a.machine.Now()
 	node.Self = a.promise.Self(node.Instant)
 	node.Now = a.wallClock()

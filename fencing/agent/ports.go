@@ -57,6 +57,8 @@ type machinePort interface {
 	Scan(driver string, known func(path string) bool) ([]host.Found, error)
 	Pod(lease.PodUID) (rules.PodState, error)
 	KubeletStopped() bool
+	RemoveStaging(path string) error
+	MakeStaging(path string) error
 
 	Backing(path string) (rules.Backing, error)
 	Open(rules.Backing) (bool, error)
@@ -86,6 +88,8 @@ type driverPort interface {
 // clusterPort is a *cluster.Node.
 type clusterPort interface {
 	Describe(ctx context.Context, key lease.VolumeKey, pv string, shared bool) (lease.Subject, lease.Policy, error)
+	Reread(ctx context.Context, subject lease.Subject, held lease.Policy) (lease.Policy, error)
+	EarlierClaims(context.Context, lease.Subject) []lease.Ref
 	Pods() (pods []rules.Pod, known bool)
 	CurrentPods(context.Context) ([]rules.Pod, error)
 	ShuttingDown(context.Context) (bool, error)
@@ -99,7 +103,12 @@ func (c noCluster) Describe(_ context.Context, key lease.VolumeKey, pv string, s
 	return lease.Subject{VolumeKey: key, PV: pv}, cluster.DefaultPolicy(c.defaults, shared), nil
 }
 
-func (noCluster) Pods() ([]rules.Pod, bool)                        { return nil, false }
-func (noCluster) CurrentPods(context.Context) ([]rules.Pod, error) { return nil, errors.ErrUnsupported }
-func (noCluster) ShuttingDown(context.Context) (bool, error)       { return false, nil }
-func (noCluster) Announce(cluster.Event)                           {}
+func (c noCluster) Reread(_ context.Context, _ lease.Subject, held lease.Policy) (lease.Policy, error) {
+	return cluster.DefaultPolicy(c.defaults, held.Shared), nil
+}
+
+func (noCluster) EarlierClaims(context.Context, lease.Subject) []lease.Ref { return nil }
+func (noCluster) Pods() ([]rules.Pod, bool)                                { return nil, false }
+func (noCluster) CurrentPods(context.Context) ([]rules.Pod, error)         { return nil, errors.ErrUnsupported }
+func (noCluster) ShuttingDown(context.Context) (bool, error)               { return false, nil }
+func (noCluster) Announce(cluster.Event)                                   {}

@@ -7,7 +7,7 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-// Each of the two other ways to fail over gets a tenth as many schedules again.
+// Each further kind of schedule gets a tenth as many schedules again.
 func furtherSchedules() uint64 { return max(1, *simSchedules/10) }
 
 func TestSimulatedFaultsBreakNoGuaranteeUnderDetach(t *testing.T) {

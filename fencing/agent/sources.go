@@ -86,9 +86,20 @@ func (a *Agent) followSettings(ctx context.Context, tried func()) {
 		settings, err := lease.Decode[lease.Cluster](append(change.Records, lease.Record{})[0])
 		a.warn(failure, err)
 		a.tellPromise(promise.SettingsRead{Settings: settings, Damaged: err != nil})
+		a.post(func() { a.takeHints(settings) })
 		tried()
 	}, func(err error) {
 		a.warn(failure, err)
 		tried()
 	})
+}
+
+// takeHints wakes the volumes that the controller has something to say about.
+func (a *Agent) takeHints(settings lease.Cluster) {
+	a.base.Next, a.base.Edited = settings.Next, settings.Edited
+	for _, name := range slices.Concat(settings.Edited, slices.Sorted(maps.Keys(settings.Next))) {
+		if a.volumes[name] != nil {
+			a.stepVolume(name, volume.NodeChanged{})
+		}
+	}
 }

@@ -25,6 +25,9 @@ func (a *Agent) runForVolume(name lease.Name, effect volume.Effect) {
 			go a.reclaim(name, e)
 		}
 	case volume.Reply:
+		if v := a.volumes[name]; e.StageFirst && v != nil {
+			a.calls[e.Call].stage = v.stage
+		}
 		a.calls[e.Call].orders <- e
 		delete(a.calls, e.Call)
 	case volume.Inspect:
@@ -36,6 +39,11 @@ func (a *Agent) runForVolume(name lease.Name, effect volume.Effect) {
 		})
 	case volume.ReadPolicy:
 		outside(a.request(e.Call, func(ctx context.Context) volume.Event { return a.readPolicy(ctx, e) }))
+	case volume.RereadPolicy:
+		outside(a.request(inBackground, func(ctx context.Context) volume.Event {
+			wanted, err := a.cluster.Reread(ctx, e.Subject, e.Held)
+			return volume.PolicyReread{Held: e.Held, Wanted: wanted, Err: err}
+		}))
 	case volume.ReadRecord:
 		outside(a.request(e.Call, func(ctx context.Context) volume.Event {
 			record, err := lease.Get[lease.Volume](ctx, a.store, name)
@@ -81,6 +89,9 @@ func (a *Agent) contextOf(id volume.CallID) context.Context {
 	return a.life
 }
 
+// inBackground is for a request that belongs to no call, and still waits for its turn.
+const inBackground volume.CallID = -1
+
 // request gives a request to the store its context. One for a mount waits for its turn, and its time counts from then.
 func (a *Agent) request(id volume.CallID, send func(context.Context) volume.Event) func() volume.Event {
 	ctx := a.contextOf(id)
@@ -109,6 +120,9 @@ func (a *Agent) readPolicy(ctx context.Context, e volume.ReadPolicy) (read volum
 		read.Pods, _ = a.listPods(ctx, time.Second)
 	}
 	read.Subject, read.Policy, read.Err = a.cluster.Describe(ctx, e.Key, e.PV, e.Shared)
+	if read.Err == nil && e.Call != 0 {
+		read.Earlier = a.cluster.EarlierClaims(ctx, read.Subject)
+	}
 	return read
 }
 
@@ -132,7 +146,13 @@ func (a *Agent) watchHolder(ctx context.Context, name lease.Name, e volume.Watch
 func (a *Agent) reclaim(name lease.Name, e volume.Forward) {
 	ctx, cancel := context.WithTimeout(a.life, kubeletTimeout)
 	defer cancel()
-	_ = a.callDriver(ctx, name, e, func(ctx context.Context) error { return a.driver.Undo(ctx, e.VolumeID, *e.Reclaim) })
+	_ = a.callDriver(ctx, name, e, func(ctx context.Context) error {
+		err := a.driver.Undo(ctx, e.VolumeID, *e.Reclaim)
+		if err == nil && e.Yield {
+			a.warn("cannot remove a staging directory", a.machine.RemoveStaging(e.Reclaim.Path))
+		}
+		return err
+	})
 }
 
 func (a *Agent) doSealStep(step volume.SealStep, target host.Volume) (done volume.SealStepDone) {

@@ -27,8 +27,6 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-const electionLease = "csi-fence-controller"
-
 // DefaultDetachAfter allows kubelet, which sends a heartbeat every 10 s, to miss one.
 const DefaultDetachAfter = 20 * time.Second
 
@@ -90,7 +88,7 @@ func elect(ctx context.Context, config Config, lead func(term context.Context)) 
 		config.Log.Info("standing by")
 		elector, err := leaderelection.NewLeaderElector(leaderelection.LeaderElectionConfig{
 			Lock: &resourcelock.LeaseLock{
-				LeaseMeta:  metav1.ObjectMeta{Namespace: config.Namespace, Name: electionLease},
+				LeaseMeta:  metav1.ObjectMeta{Namespace: config.Namespace, Name: cluster.ElectionLease},
 				Client:     config.Kubernetes.CoordinationV1(),
 				LockConfig: resourcelock.ResourceLockConfig{Identity: host + "_" + rand.Text()[:8]},
 			},

@@ -26,6 +26,7 @@ const inUsePrefix, inUseSeparator = "kubernetes.io/csi/", "^"
 type watched struct {
 	factory                                 informers.SharedInformerFactory
 	nodes, csiNodes, pods, pvs, attachments cache.SharedIndexInformer
+	claims, classes                         cache.SharedIndexInformer
 }
 
 func watchCluster(ctx context.Context, client kubernetes.Interface) watched {
@@ -34,10 +35,8 @@ func watchCluster(ctx context.Context, client kubernetes.Interface) watched {
 	w := watched{
 		factory: factory, nodes: core.Nodes().Informer(), pods: core.Pods().Informer(), pvs: core.PersistentVolumes().Informer(),
 		csiNodes: storage.CSINodes().Informer(), attachments: storage.VolumeAttachments().Informer(),
+		claims: core.PersistentVolumeClaims().Informer(), classes: storage.StorageClasses().Informer(),
 	}
-	// These two are the mirror's. Started by it, they would stop for good with the first term as leader.
-	core.PersistentVolumeClaims().Informer()
-	storage.StorageClasses().Informer()
 	factory.Start(ctx.Done())
 	return w
 }
@@ -64,10 +63,30 @@ func (w watched) view() (rules.View, bool) {
 			return rules.View{}, false
 		}
 	}
-	return viewOf(objects{
+	view := viewOf(objects{
 		nodes: cached[corev1.Node](w.nodes), csiNodes: cached[storagev1.CSINode](w.csiNodes), pods: cached[corev1.Pod](w.pods),
 		pvs: cached[corev1.PersistentVolume](w.pvs), attachments: cached[storagev1.VolumeAttachment](w.attachments),
-	}), true
+	})
+	if w.claims.HasSynced() && w.classes.HasSynced() {
+		view.Policy = w.policyOf
+	}
+	return view, true
+}
+
+func (w watched) policyOf(v lease.Volume, defaults lease.Policy) lease.Policy {
+	pv := cachedAs[corev1.PersistentVolume](w.pvs, v.PV)
+	if pv == nil {
+		return v.Hold.Policy
+	}
+	claim, class := cachedAs[corev1.PersistentVolumeClaim](w.claims, v.Claim.String()), cachedAs[storagev1.StorageClass](w.classes, pv.Spec.StorageClassName)
+	return cluster.PolicyWhileHeld(pv, claim, class, defaults, v.Hold.Policy)
+}
+
+// cachedAs returns nil for a key that the informer does not have.
+func cachedAs[T corev1.PersistentVolume | corev1.PersistentVolumeClaim | storagev1.StorageClass](informer cache.SharedIndexInformer, key string) *T {
+	item, _, _ := informer.GetStore().GetByKey(key) // An informer's store cannot fail.
+	object, _ := item.(*T)
+	return object
 }
 
 type object interface {

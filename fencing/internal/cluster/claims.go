@@ -80,9 +80,7 @@ func (x *claimIndex) search(ctx context.Context, pods []rules.Pod, key lease.Vol
 func (x *claimIndex) candidates(ctx context.Context, pods []rules.Pod, key lease.VolumeKey, pending bool) (running []*lookup) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if time.Since(x.sweptAt) > freshFor {
-		x.sweep(pods)
-	}
+	x.sweep(pods)
 	var missing []podClaim
 	for i := range pods {
 		pod := &pods[i]
@@ -101,11 +99,34 @@ func (x *claimIndex) candidates(ctx context.Context, pods []rules.Pod, key lease
 		}
 	}
 	for _, id := range missing {
-		l := &lookup{began: time.Now(), done: make(chan struct{})}
-		x.lookups[id], running = l, append(running, l)
-		go x.run(context.WithoutCancel(ctx), id, l)
+		running = append(running, x.start(ctx, id))
 	}
 	return running
+}
+
+// start needs the lock.
+func (x *claimIndex) start(ctx context.Context, id podClaim) *lookup {
+	l := &lookup{began: time.Now(), done: make(chan struct{})}
+	x.lookups[id] = l
+	go x.run(context.WithoutCancel(ctx), id, l)
+	return l
+}
+
+// keyOf returns the volume behind one claim of the node's pods, or the zero key.
+func (x *claimIndex) keyOf(ctx context.Context, pods []rules.Pod, id podClaim) lease.VolumeKey {
+	x.mu.Lock()
+	x.sweep(pods)
+	l := x.lookups[id]
+	if l == nil {
+		l = x.start(ctx, id)
+	}
+	x.mu.Unlock()
+	select {
+	case <-l.done:
+		return l.key
+	case <-ctx.Done():
+		return lease.VolumeKey{}
+	}
 }
 
 func claimOf(pod *rules.Pod, use rules.ClaimUse) podClaim {
@@ -114,6 +135,9 @@ func claimOf(pod *rules.Pod, use rules.ClaimUse) podClaim {
 
 // sweep forgets the claims of pods that are gone, and objects that are no longer fresh.
 func (x *claimIndex) sweep(pods []rules.Pod) {
+	if time.Since(x.sweptAt) <= freshFor {
+		return
+	}
 	used := make(map[podClaim]bool, len(pods))
 	for i := range pods {
 		for _, use := range pods[i].Claims {

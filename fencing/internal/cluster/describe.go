@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -35,18 +36,48 @@ func (n *Node) Describe(ctx context.Context, key lease.VolumeKey, pv string, sha
 	if claim := found.claim; claim != nil {
 		subject.Claim, subject.ClaimUID = lease.Ref{Namespace: claim.Namespace, Name: claim.Name}, string(claim.UID)
 	}
-	var class *storagev1.StorageClass
-	if name := found.pv.Spec.StorageClassName; name != "" {
-		if class, err = n.class(ctx, name); err != nil {
-			return subject, lease.Policy{}, err
-		}
+	class, err := n.class(ctx, found.pv.Spec.StorageClassName)
+	if err != nil {
+		return subject, lease.Policy{}, err
 	}
 	policy, err := PolicyFor(found.pv, found.claim, class, n.defaults)
 	return subject, policy, err
 }
 
+// Reread returns the policy that a held volume should have now.
+func (n *Node) Reread(ctx context.Context, subject lease.Subject, held lease.Policy) (lease.Policy, error) {
+	found, err := n.find(ctx, subject.VolumeKey, subject.PV)
+	if err != nil || found.pv == nil {
+		return held, err
+	}
+	class, err := n.class(ctx, found.pv.Spec.StorageClassName)
+	if err != nil {
+		return held, err
+	}
+	return PolicyWhileHeld(found.pv, found.claim, class, n.defaults, held), nil
+}
+
+// EarlierClaims returns the claims of the same driver that waiting pods use together with this one, and whose names come before its own.
+// One that cannot be read is left out. It costs nothing unless a pod has such a claim.
+func (n *Node) EarlierClaims(ctx context.Context, subject lease.Subject) (earlier []lease.Ref) {
+	pods, _ := n.Pods()
+	for i := range pods {
+		pod := &pods[i]
+		for _, use := range pod.Claims {
+			if claim := pod.ClaimOf(use); pod.Pending && use.Name < subject.Claim.Name && pod.Uses(subject.Claim) && !slices.Contains(earlier, claim) &&
+				n.claims.keyOf(ctx, pods, claimOf(pod, use)).Driver == subject.Driver {
+				earlier = append(earlier, claim)
+			}
+		}
+	}
+	return earlier
+}
+
 // class shares one read among all who ask while the previous one runs. None gets an answer from before it asked.
 func (n *Node) class(ctx context.Context, name string) (*storagev1.StorageClass, error) {
+	if name == "" {
+		return nil, nil
+	}
 	answer := n.classReads.DoChan(name, func() (any, error) {
 		n.readingClass.Lock()
 		defer n.readingClass.Unlock()

@@ -17,6 +17,9 @@ import (
 
 const component = "csi-fence"
 
+// ElectionLease is the Lease that the leading controller renews.
+const ElectionLease = "csi-fence-controller"
+
 // EventReason is the reason of an Event.
 type EventReason string
 
@@ -32,6 +35,7 @@ const (
 	EventDetaching   EventReason = "FenceDetaching"
 	EventMoved       EventReason = "FenceMoved"
 	EventCannotMove  EventReason = "FenceCannotMove"
+	EventStranded    EventReason = "FenceStranded"
 	EventDeadlock    EventReason = "FenceDeadlock"
 )
 

@@ -51,10 +51,30 @@ func PolicyFor(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim,
 	}
 	policy := DefaultPolicy(defaults, isShared(pv, claim))
 	policy.Scope, policy.Failover = cmp.Or(scope, policy.Scope), cmp.Or(failover, policy.Failover)
-	if policy.Failover != lease.FailoverManual && isPinned(pv) {
+	if policy.Failover != lease.FailoverManual && IsPinned(pv) {
 		policy.Failover, policy.WhyManual = lease.FailoverManual, lease.ObstaclePinned
 	}
 	return policy, nil
+}
+
+// PolicyWhileHeld is PolicyFor a volume that is held. What is missing or mistyped changes nothing:
+// a StorageClass that is deleted to be made anew must not take a running database back to the defaults.
+func PolicyWhileHeld(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, defaults, held lease.Policy) lease.Policy {
+	if pv == nil || claim == nil {
+		return held
+	}
+	if class == nil && pv.Spec.StorageClassName != "" {
+		defaults = held
+	}
+	// Off is the default of a shared volume. An annotation that is pruned by mistake must not let in every pod that waits.
+	if held.Shared && defaults.Scope == "" {
+		defaults.Scope = held.Scope
+	}
+	policy, err := PolicyFor(pv, claim, class, defaults)
+	if err != nil || policy.Scope == held.Scope && policy.Failover == held.Failover {
+		return held
+	}
+	return policy
 }
 
 // DefaultPolicy returns the policy of a volume with no annotations.
@@ -90,8 +110,8 @@ func isShared(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) 
 	})
 }
 
-// isPinned reports whether the PV's affinity names one node.
-func isPinned(pv *corev1.PersistentVolume) bool {
+// IsPinned reports whether the PV's affinity names one node.
+func IsPinned(pv *corev1.PersistentVolume) bool {
 	if pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil || len(pv.Spec.NodeAffinity.Required.NodeSelectorTerms) != 1 {
 		return false
 	}

@@ -74,3 +74,31 @@ func TestAnUnknownValueNamesItsObject(t *testing.T) {
 		t.Fatalf("got %v", err)
 	}
 }
+
+func TestAHeldVolumeKeepsItsPolicyWhileAnObjectIsMissingOrMistyped(t *testing.T) {
+	held := lease.Policy{Scope: lease.ScopePod, Failover: lease.FailoverAuto, Shared: true}
+	pv := &corev1.PersistentVolume{Spec: corev1.PersistentVolumeSpec{StorageClassName: "fast"}}
+	claim := func(scope string) *corev1.PersistentVolumeClaim {
+		c := &corev1.PersistentVolumeClaim{Spec: corev1.PersistentVolumeClaimSpec{AccessModes: []corev1.PersistentVolumeAccessMode{corev1.ReadWriteMany}}}
+		if scope != "" {
+			c.Annotations = map[string]string{fencing.ScopeAnnotation: scope}
+		}
+		return c
+	}
+	for name, test := range map[string]struct {
+		claim *corev1.PersistentVolumeClaim
+		class *storagev1.StorageClass
+		want  lease.Policy
+	}{
+		"the class is being made anew": {claim(""), nil, held},
+		"the claim is gone":            {nil, &storagev1.StorageClass{}, held},
+		"a typo":                       {claim("of"), &storagev1.StorageClass{}, held},
+		"an edit, with no class":       {claim("node"), nil, lease.Policy{Scope: lease.ScopeNode, Failover: lease.FailoverAuto, Shared: true}},
+		"the class has lost its own":   {claim(""), &storagev1.StorageClass{}, lease.Policy{Scope: lease.ScopePod, Failover: lease.FailoverManual, Shared: true}},
+		"off, in so many words":        {claim("off"), nil, lease.Policy{Scope: lease.ScopeOff, Failover: lease.FailoverAuto, Shared: true}},
+	} {
+		if got := PolicyWhileHeld(pv, test.claim, test.class, lease.Policy{}, held); got != test.want {
+			t.Errorf("%s: got %+v, want %+v", name, got, test.want)
+		}
+	}
+}

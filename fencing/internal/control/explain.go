@@ -20,37 +20,53 @@ type heldBack struct {
 	why lease.Obstacle
 }
 
-// explainStays tells each silent proxy's record, and each claim, why a volume that should fail over does not.
+// explainStays tells each silent proxy's record, and each claim, why its volumes do not move.
 func (c *Controller) explainStays(ctx context.Context, holders []silentHolder, r rules.Records, view rules.View) {
 	defer c.memory.heldBack.sweep()
 	ofDetach := map[lease.Name]lease.Obstacle{}
 	for _, h := range holders {
 		maps.Copy(ofDetach, h.Detach.Stays)
 	}
+	writes := 0
 	for _, n := range r.Nodes {
+		// Writing the record sooner could get in the way of the write that takes its volumes.
+		silent := rules.Silent(n, c.heartbeats.quiet(n)-explainAfter)
 		stays, missing := map[lease.Name]lease.Obstacle{}, c.missingConsent(n, r)
 		for _, v := range r.HeldBy(n.NodeKey) {
-			var why lease.Obstacle
-			switch auto := v.Hold.Policy.Failover == lease.FailoverAuto; {
-			case auto && len(missing) > 0:
-				why = lease.ObstacleNoConsent
-			case auto && rules.LostItsWitnesses(n) && rules.Silent(n, c.heartbeats.quiet(n)):
-				why = lease.ObstacleNoWitnessList
-			case len(ofDetach) > 0:
-				why = ofDetach[v.Name()]
+			why := ofDetach[v.Name()]
+			if v.Hold.Policy.Failover == lease.FailoverAuto {
+				why = c.obstacleToAuto(n, missing)
 			}
 			if why != "" && c.memory.heldBack.lasted(heldBack{tokenOf(v), why}, c.heartbeats.now()) >= explainAfter {
 				stays[v.Name()] = why
 				c.announceSeldom(topic{volume: v.Name(), why: why}, stayEvent(v, why, missing, view))
+			} else if why == "" && silent && !v.Detaching() && (v.Hold.Policy.Failover != lease.FailoverAuto || n.Promise == nil) {
+				c.announceSeldom(topic{volume: v.Name()}, strandedEvent(v))
 			}
 		}
-		if n.Revision != "" && !maps.Equal(stays, n.Stays) {
-			n.Stays = stays
-			c.attempt(ctx, "explain the volumes of "+n.Node, func(ctx context.Context) error {
+		if n.Revision != "" && writes < callsAtOnce && (!maps.Equal(stays, n.Stays) || silent && !n.Stopped && !n.SeenSilent) {
+			n.Stays, n.SeenSilent = stays, n.SeenSilent || silent
+			if writes++; !c.attempt(ctx, "explain the volumes of "+n.Node, func(ctx context.Context) error {
 				_, err := lease.Put(ctx, c.Store, n)
 				return err
-			})
+			}) {
+				writes = callsAtOnce // All nodes may be silent because writes hang.
+			}
 		}
+	}
+}
+
+// obstacleToAuto returns what keeps a promise from running out, once its time has passed.
+func (c *Controller) obstacleToAuto(n lease.Node, missingConsent []string) lease.Obstacle {
+	switch quiet := c.heartbeats.quiet(n); {
+	case len(missingConsent) > 0:
+		return lease.ObstacleNoConsent
+	case rules.LostItsWitnesses(n) && rules.Silent(n, quiet):
+		return lease.ObstacleNoWitnessList
+	case rules.Late(n, quiet) && quiet >= n.Terms().RunsOutAfter() && c.heartbeats.othersWrote(n) == 0:
+		return lease.ObstacleAllSilent
+	default:
+		return ""
 	}
 }
 
@@ -61,24 +77,11 @@ func stayEvent(v lease.Volume, why lease.Obstacle, missingConsent []string, view
 	} else if a := view.AttachmentOf(v); a.Deleting {
 		message += " See kubectl describe volumeattachment " + a.Name
 	}
-	return cluster.Event{Reason: cluster.EventCannotMove, Volume: v.Subject, Message: message}
+	return cluster.Event{Reason: cluster.EventCannotMove, Volume: v.Subject, Pods: rules.UsersOf(v.Hold), Message: message}
 }
 
-// explainWait tells the writers of a node whose promise has run out why they are not moved.
-func (c *Controller) explainWait(r rules.Records) {
-	for _, n := range r.Nodes {
-		quiet := c.heartbeats.quiet(n)
-		if !rules.Late(n, quiet) || quiet < n.Terms().RunsOutAfter() || c.heartbeats.othersWrote(n) > 0 {
-			continue
-		}
-		for _, v := range r.HeldBy(n.NodeKey) {
-			if v.Hold.Policy.Failover == lease.FailoverAuto {
-				c.announceSeldom(topic{volume: v.Name()}, cluster.Event{
-					Reason: cluster.EventCannotMove, Volume: v.Subject, Pods: []lease.Pod{v.Hold.Writer}, Message: fmt.Sprintf(
-						"volume %s stays on node %s, which sends no heartbeats, because no other usable node of its driver does. "+
-							"Check that the store takes writes, and that the proxies still have their rights.", v.Subject, n.Node),
-				})
-			}
-		}
-	}
+func strandedEvent(v lease.Volume) cluster.Event {
+	return cluster.Event{Reason: cluster.EventStranded, Volume: v.Subject, Pods: rules.UsersOf(v.Hold), Message: fmt.Sprintf(
+		"volume %s is held by %s, whose proxy sends no heartbeats. The volume does not fail over by itself, because its writer may still run. "+
+			"Bring the node and its proxy back. If the machine is off, free the volume with csi-fence release --node-is-off.", v.Subject, rules.Holder(v))}
 }

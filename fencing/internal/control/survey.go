@@ -3,6 +3,7 @@ package control
 import (
 	"context"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
@@ -19,6 +20,8 @@ type memory struct {
 	cycles            stopwatches[lease.PodUID]
 	silentWitnesses   stopwatches[lease.NodeKey]
 	heldBack          stopwatches[heldBack]
+	queues            stopwatches[lease.Name]
+	editsAt           rules.Instant
 	yields            []yield
 	announced         map[topic]rules.Instant
 }
@@ -75,7 +78,6 @@ func (c *Controller) survey(ctx context.Context) time.Duration {
 	c.releaseDeclaredDead(ctx, r, view)
 	c.detach(ctx, holders, r, view)
 	c.moveWorkloads(ctx, r, view)
-	c.explainWait(r)
 	c.explainStays(ctx, holders, r, view)
 	c.choosePeers(ctx, r, view)
 	c.askForSeals(ctx, r, view)
@@ -88,7 +90,7 @@ func (c *Controller) survey(ctx context.Context) time.Duration {
 	return surveyEvery
 }
 
-// updateCluster tells the proxies whether to promise, and ends a maintenance window whose time is up.
+// updateCluster tells the proxies whether to promise, gives them hints, and ends a maintenance window whose time is up.
 func (c *Controller) updateCluster(ctx context.Context, r rules.Records, view rules.View) {
 	defer c.memory.windows.sweep()
 	next := r.Cluster
@@ -96,15 +98,34 @@ func (c *Controller) updateCluster(ctx context.Context, r rules.Records, view ru
 	if window := next.Maintenance; window != nil && c.memory.windows.lasted(window.ID, c.heartbeats.now()) >= window.For {
 		next.Maintenance = nil
 	}
-	if next.Maintenance == r.Cluster.Maintenance && maps.Equal(next.Failover, r.Cluster.Failover) && maps.Equal(next.Detach, r.Cluster.Detach) {
+	sameFindings := next.Maintenance == r.Cluster.Maintenance && maps.Equal(next.Failover, r.Cluster.Failover) && maps.Equal(next.Detach, r.Cluster.Detach)
+	if next.Next, next.Edited = c.hints(r, view); sameFindings && maps.Equal(next.Next, r.Cluster.Next) && slices.Equal(next.Edited, r.Cluster.Edited) {
 		return
 	}
 	if c.attempt(ctx, "update the cluster's record", func(ctx context.Context) error {
 		_, err := lease.Put(ctx, c.Store, next)
 		return err
-	}) {
+	}) && !sameFindings {
 		c.Log.Info("updated the cluster's record", "failover", next.Failover, "maintenance", next.Maintenance != nil)
 	}
+}
+
+// queueAfter keeps ordinary handovers out of the cluster's record.
+const queueAfter = 2 * time.Second
+
+// hints says whose writer is next, and whose policy was edited.
+func (c *Controller) hints(r rules.Records, view rules.View) (next map[lease.Name]string, edited []lease.Name) {
+	defer c.memory.queues.sweep()
+	live := func(n lease.Node) bool { return rules.Heard(n, c.heartbeats.quiet(n)) }
+	next, edited = rules.NextWriters(r, view, live), r.Cluster.Edited
+	maps.DeleteFunc(next, func(name lease.Name, _ string) bool {
+		return c.memory.queues.lasted(name, c.Now()) < queueAfter && r.Cluster.Next[name] == ""
+	})
+	// This looks at every held volume, so a hurried survey leaves it out.
+	if c.Now().Sub(c.memory.editsAt) >= surveyEvery {
+		edited, c.memory.editsAt = rules.EditedVolumes(r, view, live), c.Now()
+	}
+	return next, edited
 }
 
 // collect deletes records of no further use. A token outlives its record, since the clock is its floor.

@@ -39,6 +39,18 @@ func (m *Machine) Inline(target string) bool {
 	return err == nil && data.inline()
 }
 
+// RemoveStaging removes an unmounted staging directory, as kubelet would. That ends the copies of its mount in other namespaces,
+// which would keep the filesystem open. And a publish that bypasses the proxy then fails, where it would have got the node's own disk.
+func (m *Machine) RemoveStaging(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// MakeStaging makes that directory again, as kubelet does before a stage.
+func (m *Machine) MakeStaging(path string) error { return os.MkdirAll(path, 0o750) }
+
 // Found is a mount that kubelet made.
 type Found struct {
 	VolumeID string

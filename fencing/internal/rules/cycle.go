@@ -11,7 +11,7 @@ import (
 type Cycle struct {
 	// Pods are sorted from the youngest.
 	Pods []Pod
-	// Victim is the youngest that something owns and will replace, if there is one.
+	// Victim is the youngest that something owns and will replace, if there is one. A Job's pod comes last: its deletion uses up a retry.
 	Victim *Pod
 	// Yields are the volumes that the victim has won.
 	Yields []lease.Volume
@@ -74,7 +74,7 @@ func Cycles(r Records, view View) []Cycle {
 		var cycle Cycle
 		for _, i := range members {
 			taken[i], cycle.Pods = true, append(cycle.Pods, pods[i])
-			if cycle.Victim == nil && pods[i].OwnerKind != "" {
+			if owner := pods[i].OwnerKind; owner != "" && (cycle.Victim == nil || cycle.Victim.OwnerKind == "Job" && owner != "Job") {
 				cycle.Victim = &pods[i]
 				cycle.Yields = slices.DeleteFunc(slices.Clone(held[i]), func(v lease.Volume) bool { return !won(pods[i], v) })
 			}

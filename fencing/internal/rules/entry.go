@@ -107,7 +107,7 @@ func (e Entry) NeedsHold() bool {
 	return slices.ContainsFunc(e.Mounts, func(m Mount) bool { return gates(e.Policy, m) })
 }
 
-// Holds reports whether the record is, or may be, this node's for mounts that need it. The policy is fixed meanwhile.
+// Holds reports whether the record is, or may be, this node's for mounts that need it. Only Edit changes the policy meanwhile.
 func (e Entry) Holds() bool { return (e.Token != 0 || e.Claiming) && e.NeedsHold() }
 
 // Promised reports whether the node's promise covers the volume.
@@ -236,7 +236,7 @@ func (e Entry) disowned() Entry {
 	return e
 }
 
-// Described takes a volume's names as just read, and its policy unless that is fixed.
+// Described takes a volume's names as just read, and its policy unless it is held.
 func (e Entry) Described(subject lease.Subject, policy lease.Policy) Entry {
 	e = e.disowned()
 	// A stage whose PV could not be found went by the defaults. Under a promise even that guess has to stand.

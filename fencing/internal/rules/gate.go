@@ -33,6 +33,8 @@ type Want struct {
 	Mount
 	StagingPath string
 	Access      fencing.Access
+	// Replayed marks a stage that the proxy repeats by itself. kubelet thinks that the volume has been staged all along.
+	Replayed bool
 }
 
 // Decision is the answer to a Want.
@@ -114,7 +116,16 @@ func Granted(e Entry, want Want, r lease.Volume, self Self) (Entry, bool) {
 		return e, false
 	}
 	e.Subject, e.Policy = r.Subject, r.Hold.Policy
-	return e.Adopting(want.Mount).Recorded(r, self.Journal), true
+	return e.Admitting(want).Recorded(r, self.Journal), true
+}
+
+// Admitting adds a wanted mount. If it is a replayed stage, publishes stay blocked until that is seen to have worked.
+func (e Entry) Admitting(want Want) Entry {
+	next := e.Adopting(want.Mount)
+	if want.Replayed {
+		next.Reclaimed = e.Reclaimed
+	}
+	return next
 }
 
 // IsSealed reports whether the volume's writers are sealed, or are about to be.

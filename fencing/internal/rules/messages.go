@@ -1,8 +1,10 @@
 package rules
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -11,10 +13,7 @@ import (
 
 // Holder says who has a held volume, where, and since when.
 func Holder(r lease.Volume) string {
-	who := "node " + r.Hold.Node
-	if r.Hold.Writer.UID != "" {
-		who = fmt.Sprintf("pod %s on %s", r.Hold.Writer, who)
-	}
+	who := OnNode(r.Hold.Users(), r.Hold.Node)
 	if r.Token == 0 {
 		return who // It was adopted, and is not recorded yet.
 	}
@@ -27,22 +26,33 @@ func LocalHolder(e Entry, pod lease.Pod, self Self) lease.Volume {
 	return lease.Volume{Subject: e.Subject, Token: e.Token, Hold: hold}
 }
 
-// Trouble returns the note that a volume's mounts call for beside its record, or no kind.
-func Trouble(e Entry, r lease.Volume, self Self) (lease.NoteKind, string) {
+// SecondWriters returns the pods that use a volume against its record, and a message. The message is empty if there are none.
+// absent are the paths in doubt that are not mounted. They keep a hold, and write nothing.
+func SecondWriters(e Entry, r lease.Volume, absent []string, self Self) ([]lease.Pod, string) {
 	const remedy = "csi-fence stops neither: stop one of them."
-	switch writers := e.Writers(); {
-	case !e.NeedsHold() || e.Seal.ForGood():
-		return "", ""
-	case r.Hold != nil && !r.HeldBy(self.Journal):
-		here := "mounted"
-		if len(writers) > 0 {
-			here = "written by pod " + writers[0].String()
+	sealed := e.Seal.ForGood()
+	for _, m := range e.Mounts {
+		if m.State == Prepared || slices.Contains(absent, m.Path) {
+			e = e.Without(m.Path)
 		}
-		return lease.NoteTwoWriters, fmt.Sprintf("volume %s is %s on node %s, while it is held by %s. %s", e.Subject, here, self.Node, Holder(r), remedy)
+	}
+	switch writers := e.Writers(); {
+	case !e.NeedsHold() || sealed:
+		return nil, ""
+	case r.Hold != nil && !r.HeldBy(self.Journal):
+		users := lease.Hold{Others: e.usersBesides(lease.Pod{})}.Users()
+		pods := slices.Concat(users.Writers, users.Readers)
+		if len(pods) == 0 {
+			for _, pod := range PodsBehind(Mount{}, e.Claim, self.Pods) {
+				pods = append(pods, pod.Pod)
+			}
+		}
+		return pods[:min(len(pods), mostUsers)], fmt.Sprintf("volume %s is mounted by %s, while it is held by %s. %s", e.Subject, OnNode(users, self.Node), Holder(r), remedy)
 	case e.Policy.Scope == lease.ScopePod && len(writers) > 1:
-		return lease.NoteTwoWriters, fmt.Sprintf("volume %s is written by pods %s and %s on node %s. %s", e.Subject, writers[0], writers[1], self.Node, remedy)
+		message := fmt.Sprintf("volume %s is written by pods %s and %s on node %s. %s", e.Subject, writers[0], writers[1], self.Node, remedy)
+		return e.usersBesides(cmp.Or(e.Writer, writers[0])).Writers, message
 	default:
-		return "", ""
+		return nil, ""
 	}
 }
 
@@ -90,16 +100,28 @@ func HeldMessage(subject lease.Subject, r lease.Volume, waiter Pod, self Self) s
 
 func remedy(r lease.Volume, waiter Pod, self Self) string {
 	const starts = "This pod starts when that one stops."
-	switch deployment, rolling := rollout(waiter, r.Hold.Writer); {
+	users := r.Hold.Users()
+	writer := append(slices.Clip(users.Writers), lease.Pod{})[0]
+	// Only the pods of this node are known here.
+	holder, known := FindPod(self.Pods, writer.UID)
+	switch deployment, rolling := rollout(waiter, writer); {
 	case r.Hold.Node == self.Node && r.Hold.Journal != self.Journal:
 		return "That is another machine of this name, or this one before its state directory was lost. " +
 			"Once it has stopped writing, free the volume with csi-fence release --node-is-off."
-	case rolling:
+	case known && !holder.Active() || !known && r.Hold.Node == self.Node && len(self.Pods) > 0:
+		return "That pod is stopping. This pod starts when it has stopped and is unmounted."
+	case rolling && known:
 		return fmt.Sprintf("%s If Deployment %s uses RollingUpdate, it will wait forever: set strategy.type to Recreate.", starts, deployment)
-	case r.Hold.Writer.UID == "":
+	case rolling:
+		return fmt.Sprintf("%s If it is not being stopped, RollingUpdate is waiting for this pod first: set strategy.type of Deployment %s to Recreate.", starts, deployment)
+	case writer.UID == "" && len(users.Readers) > 0:
+		return "A reader keeps the volume on its node. This pod starts when no pod there uses it: stop the reader, or run both on one node."
+	case writer.UID == "":
 		return "This pod starts when that node has unmounted it. If the node is lost, see csi-fence explain."
 	case r.Hold.Node == self.Node || r.Hold.Policy.Shared:
 		return starts + " If it only reads, set persistentVolumeClaim.readOnly to run it beside the writer."
+	case r.Hold.Policy.Scope == lease.ScopeNode:
+		return "This pod starts when no pod of that node uses it. To share it, run them on one node. If that node is lost, see csi-fence explain."
 	default:
 		return starts + " If that node is lost, see csi-fence explain."
 	}
@@ -131,7 +153,7 @@ func SealedMessage(e Entry, node string) string {
 		return fmt.Sprintf("volume %s is being taken from node %s, which stops its writers first. "+
 			"csi-fence status shows who asked and why.", e.Subject, node)
 	case e.Seal == Unsealed:
-		return fmt.Sprintf("volume %s was unstaged on node %s while no pod wanted it, and kubelet has not noticed. "+
+		return fmt.Sprintf("volume %s was unstaged on node %s by its proxy, and kubelet has not noticed. "+
 			"Delete this pod, so that kubelet stages the volume again.", e.Subject, node)
 	default:
 		return fmt.Sprintf("volume %s was taken from node %s, and its mount there never becomes writable again. "+
@@ -142,10 +164,7 @@ func SealedMessage(e Entry, node string) string {
 // ReleasedMessage describes a record's last release.
 func ReleasedMessage(r lease.Volume) string {
 	release := r.LastRelease
-	who := "node " + release.Node
-	if release.Writer.UID != "" {
-		who = fmt.Sprintf("pod %s on %s", release.Writer, who)
-	}
+	who := OnNode(lease.Hold{Writer: release.Writer, Others: release.Others}.Users(), release.Node)
 	message := fmt.Sprintf("volume %s was released from %s (token %d). Evidence: %s", r.Subject, who, release.Token, release.Evidence)
 	if release.Reason != "" {
 		message += fmt.Sprintf(", %q", release.Reason)

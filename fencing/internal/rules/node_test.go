@@ -371,7 +371,7 @@ func TestARefusalGivesTheRemedy(t *testing.T) {
 		"pg-7c9f":        "persistentVolumeClaim.readOnly",
 		"pg-backup-55d8": "persistentVolumeClaim.readOnly",
 	} {
-		got := HeldMessage(data, record, of(waiter), me)
+		got := HeldMessage(data, record, of(waiter), with(me, func(s *Self) { s.Pods = []Pod{{Pod: record.Hold.Writer}} }))
 		if !strings.Contains(got, want) || !strings.HasPrefix(got, "volume db/data is held by pod db/pg-7c9f-x2k4z on node n1 (token 5, since") {
 			t.Errorf("%s: got %q", waiter, got)
 		}

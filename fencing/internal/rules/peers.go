@@ -35,7 +35,7 @@ func ChoosePeers(r Records, view View, quiet func(lease.Node) time.Duration) (ch
 		if !Silent(n, quiet(n)) {
 			c.able[n.NodeKey] = n
 		}
-		if !n.Stopped && !missed(quiet(n), n.Interval) {
+		if Heard(n, quiet(n)) {
 			heard = append(heard, n)
 		}
 		if n.Peers != nil {

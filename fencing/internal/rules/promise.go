@@ -74,6 +74,7 @@ type VolumeStatus struct {
 	VolumeFlags
 	Entry *Entry
 	Notes []lease.Note
+	Turn  TurnStatus
 }
 
 // VolumeFlags are the facts of a volume that the promise must hear of at once.

@@ -19,6 +19,8 @@ type (
 	}
 	// Raise seals the volume.
 	Raise struct{ Seal Seal }
+	// Adopt gives the entry another policy, once the disk has it. The record follows.
+	Adopt struct{ Policy lease.Policy }
 	// Contested means that mounts here need a hold that another node has. They are reported, and left running.
 	Contested struct{}
 	// Stay means that nothing can be done until a seal is confirmed, a heartbeat acknowledged or a mount removed.
@@ -28,6 +30,7 @@ type (
 func (Agreed) step()    {}
 func (Write) step()     {}
 func (Raise) step()     {}
+func (Adopt) step()     {}
 func (Contested) step() {}
 func (Stay) step()      {}
 
@@ -40,6 +43,8 @@ func Settle(e Entry, r lease.Volume, confirmed bool, self Self) Step {
 	switch {
 	case len(e.Mounts) > 0 && e.Policy.Scope == "":
 		return Stay{} // Nobody knows yet whether these mounts need the hold.
+	case !e.NeedsHold() && mine && e.Policy.Scope == lease.ScopeOff && len(e.Mounts) > 0:
+		return Write{Next: r.Released(lease.Grounds{Evidence: lease.EvidenceScopeOff}, self.Now)}
 	case !e.NeedsHold() && mine:
 		return Write{Next: releasedUnmounted(r, self)}
 	case !e.NeedsHold():
@@ -178,9 +183,15 @@ func recordOf(e Entry, r lease.Volume, self Self) lease.Volume {
 		r = r.Released(unmounted, self.Now)
 		r.Hold, hold.Writer = &hold, lease.Pod{}
 	}
-	if hold.Writer.UID == "" && len(writers) > 0 && e.Policy.Scope == lease.ScopePod {
+	switch i := slices.IndexFunc(writers, func(pod lease.Pod) bool { return pod.UID == hold.Writer.UID }); {
+	case e.Policy.Scope != lease.ScopePod:
+		hold.Writer = lease.Pod{} // If the scope was widened, the writer now shares its token with its node.
+	case i < 0 && len(writers) > 0:
 		hold.Writer, continues = writers[0], false
+	case i >= 0 && writers[i].Name != "":
+		hold.Writer = writers[i]
 	}
+	hold.Others = e.usersBesides(hold.Writer)
 	if !continues {
 		r.Token, hold.Since = r.Token.Next(self.Now), self.Now.UTC()
 	}
@@ -191,5 +202,6 @@ func recordOf(e Entry, r lease.Volume, self Self) lease.Volume {
 func sameHold(r, next lease.Volume) bool {
 	// The epoch matters only where the controller reads it.
 	sameEpoch := r.Hold.Epoch == next.Hold.Epoch || r.Hold.Policy.Failover != lease.FailoverAuto
-	return sameEpoch && r.Token == next.Token && r.Hold.Writer == next.Hold.Writer && r.Hold.Policy == next.Hold.Policy && r.Hold.Seal == nil
+	return sameEpoch && r.Token == next.Token && r.Hold.Writer == next.Hold.Writer && sameUsers(r.Hold.Others, next.Hold.Others) &&
+		r.Hold.Policy == next.Hold.Policy && r.Hold.Seal == nil
 }

@@ -27,6 +27,9 @@ func Late(n lease.Node, quiet time.Duration) bool {
 // missed reports whether a heartbeat that is due at this interval should have been seen by now.
 func missed(quiet, interval time.Duration) bool { return quiet > interval+heartbeatSlack }
 
+// Heard reports whether a proxy runs, and its heartbeats come on time.
+func Heard(n lease.Node, quiet time.Duration) bool { return !n.Stopped && !missed(quiet, n.Interval) }
+
 // Suspects are the proxies that will have a volume detached unless they send a heartbeat.
 type Suspects map[lease.NodeKey]bool
 

@@ -15,6 +15,8 @@ type View struct {
 	PVs         map[string]lease.Name
 	Claims      map[lease.Ref]lease.Name
 	Attachments []Attachment
+	// Policy returns what the annotations give a held volume now, with its holder's defaults. It is nil until they have been read.
+	Policy func(v lease.Volume, defaults lease.Policy) lease.Policy
 }
 
 // Claims has the bound claims of each volume. Several PVs can have one handle, and so be one volume.

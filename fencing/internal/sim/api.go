@@ -27,6 +27,8 @@ type api struct {
 type workload struct {
 	name, kind string
 	uses       []use
+	// node is set for one that runs nowhere else.
+	node *node
 }
 
 type use struct {
@@ -62,6 +64,9 @@ func (w *world) schedule(load *workload) {
 	ready := slices.DeleteFunc(slices.Clone(w.nodes), func(n *node) bool { return n.object.Tainted || n.object.KubeletSilent || n.object.OutOfService })
 	if i := slices.IndexFunc(w.nodes, func(n *node) bool { return len(n.object.Bars) > 0 }); i >= 0 && w.ignoreTaints && !w.dice("toleration").oneIn(8) {
 		ready = w.nodes[i : i+1]
+	}
+	if load.node != nil {
+		ready = []*node{load.node}
 	}
 	if len(ready) == 0 {
 		return

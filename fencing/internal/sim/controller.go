@@ -59,6 +59,13 @@ func (k *kubernetes) View() (rules.View, bool) {
 			k.view.PVs[v.PV], k.view.Claims[v.Claim] = v.name, v.name
 		}
 	}
+	if w.takesTurns {
+		policies := map[string]lease.Policy{}
+		for _, v := range w.volumes {
+			policies[v.ID] = v.policy
+		}
+		k.view.Policy = func(v lease.Volume, _ lease.Policy) lease.Policy { return policies[v.ID] }
+	}
 	return k.view, true
 }
 

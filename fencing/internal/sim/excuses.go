@@ -96,7 +96,7 @@ func (a *attachment) mayBeSealed() bool {
 	promiseIsDue := n.missedDeadline() || n.overdue.since(recently) || n.leaving.since(recently)
 	// A bad link can deliver a record that was read just before its request was cancelled.
 	ordered := a.excuse.ordered.since(recently) || n.outOfTouch.since(recently-slowReply) && a.excuse.ordered.since(recently-slowReply)
-	return a.excused || a.excuse.forfeited || ordered || a.policy.Failover == lease.FailoverAuto && promiseIsDue
+	return a.excused || a.excuse.forfeited || ordered || a.everAuto && promiseIsDue
 }
 
 // mayBeStopped is true for a pod that nobody wants, or that has a volume which is sealed or taken with good cause.

@@ -28,6 +28,8 @@ const (
 	Consented        Situation = "a node was fenced with its witnesses' consent"
 	AttachBarred     Situation = "a bar kept a volume from its old node"
 	BackInTime       Situation = "a node came back during a detach, and released"
+	Restaged         Situation = "a proxy staged a volume again after another node's turn"
+	PolicyChanged    Situation = "a held volume got another policy"
 	SlowSync         Situation = "a sync of the journal was slow"
 )
 
@@ -48,13 +50,17 @@ func (w *world) judgeWriters(v *volume) {
 	if v.excused {
 		return
 	}
+	scope := v.policy.Scope
+	if v.edited && v.record.Hold != nil {
+		scope = v.record.Hold.Policy.Scope
+	}
 	for _, n := range w.nodes {
 		a := n.attachment(v)
 		if a.canWrite() {
 			w.judgeWrite(a, "its mount")
 		}
 		for _, c := range n.containers {
-			if c.writes(a) && v.policy.Scope == lease.ScopePod && (v.record.Hold == nil || v.record.Hold.Writer.UID != c.UID) {
+			if c.writes(a) && scope == lease.ScopePod && (v.record.Hold == nil || v.record.Hold.Writer.UID != c.UID) {
 				w.violate("two writers: pod %s writes %s, and the record has %s", c.Name, v.PV, holderOf(v.record))
 			}
 		}
@@ -144,6 +150,9 @@ func (w *world) judgeRecord(by string, next lease.Volume) {
 	if last.Hold != nil && next.Hold == nil {
 		evidence = next.LastRelease.Evidence
 		w.reach(Released(evidence))
+	}
+	if last.Hold != nil && next.Hold != nil && v.edited && last.Hold.Policy != next.Hold.Policy {
+		w.reach(PolicyChanged)
 	}
 	if last.Detaching() && evidence == lease.EvidenceSealed {
 		w.reach(BackInTime)

@@ -21,6 +21,9 @@ func (machine) Inline(string) bool      { return false }
 func (machine) CanSeal() bool           { return true }
 func (machine) HasWatchdog() bool       { return true }
 
+func (machine) RemoveStaging(string) error { return nil }
+func (machine) MakeStaging(string) error   { return nil }
+
 func (machine) Pinned(string) (bool, error) { return false, nil }
 func (machine) Unsealed(host.Volume) bool   { return false }
 

@@ -140,7 +140,12 @@ func (n *node) callProxy(ctx context.Context, request fencing.Request, a *attach
 	case undo:
 		handle = p.agent.Unpublish
 	case m.pod == "":
-		handle = p.agent.Stage
+		if handle = p.agent.Stage; w.takesTurns {
+			ctx = fencing.WithReplay(ctx, func(ctx context.Context) error {
+				w.do(func() { w.reach(Restaged) })
+				return p.drive(ctx, a, m, false)
+			})
+		}
 	}
 	go func() {
 		ctx, cancel := context.WithTimeout(ctx, callDeadline)
@@ -199,7 +204,21 @@ type apiServer struct{ *process }
 
 func (s apiServer) Describe(ctx context.Context, key lease.VolumeKey, _ string, _ bool) (lease.Subject, lease.Policy, error) {
 	v := s.node.w.volume(key.ID)
-	return v.Subject, v.policy, s.node.call(ctx, key.ID, func() error { return nil })
+	policy, err := read(ctx, &s.node.link, key.ID, func() lease.Policy { return v.policy })
+	return v.Subject, policy, err
+}
+
+func (s apiServer) Reread(ctx context.Context, subject lease.Subject, _ lease.Policy) (lease.Policy, error) {
+	return read(ctx, &s.node.link, "policy of "+subject.ID, func() lease.Policy { return s.node.w.volume(subject.ID).policy })
+}
+
+func (s apiServer) EarlierClaims(_ context.Context, subject lease.Subject) (earlier []lease.Ref) {
+	for _, v := range s.node.w.volumes {
+		if s.node.w.takesTurns && v.Claim.Name < subject.Claim.Name {
+			earlier = append(earlier, v.Claim)
+		}
+	}
+	return earlier
 }
 
 func (s apiServer) Pods() (pods []rules.Pod, known bool) {

@@ -69,8 +69,7 @@ func (w *world) recover() {
 	if !w.until(recoveryLimit, func() bool {
 		for _, p := range w.api.pods {
 			if c := w.node(p.Node).container(p.UID); p.wanted() && c != nil && c.served() {
-				w.api.workloads = slices.DeleteFunc(w.api.workloads, func(load *workload) bool { return load == p.workload })
-				w.deletePod(p, "its workload, which was served")
+				w.scaleDown(p)
 			}
 		}
 		return len(w.api.workloads) == 0 && w.leftOver() == ""
@@ -79,23 +78,29 @@ func (w *world) recover() {
 	}
 }
 
+func (w *world) scaleDown(p *pod) {
+	w.api.workloads = slices.DeleteFunc(w.api.workloads, func(load *workload) bool { return load == p.workload })
+	w.deletePod(p, "its workload, which was served")
+}
+
 func (w *world) addVolume(medium medium, staged bool, scope lease.Scope, failover lease.Failover) *volume {
 	name := fmt.Sprint("v", len(w.volumes)+1)
 	v := &volume{
 		Subject: lease.Subject{VolumeKey: lease.VolumeKey{Driver: driverName, ID: name}, PV: name, Claim: lease.Ref{Namespace: "db", Name: name}},
 		medium:  medium, staged: staged, policy: lease.Policy{Scope: scope, Failover: failover, Shared: medium == fileShare},
 	}
-	v.name, w.volumes = v.Name(), append(w.volumes, v)
+	v.name, v.everAuto, w.volumes = v.Name(), failover == lease.FailoverAuto, append(w.volumes, v)
 	w.tracef("%s is a %s (staged: %t), scope %s, failover %s", name, medium, staged, scope, failover)
 	return v
 }
 
-func (w *world) addWorkload(kind string, uses ...use) {
+func (w *world) addWorkload(kind string, uses ...use) *workload {
 	load := &workload{name: string(rune('a' + len(w.api.workloads))), kind: kind, uses: uses}
 	w.api.workloads = append(w.api.workloads, load)
 	for _, u := range uses {
 		w.tracef("%s %s uses %s (read-only: %t)", kind, load.name, u.PV, u.readOnly)
 	}
+	return load
 }
 
 func (w *world) addNode(name string) *node {
@@ -142,7 +147,7 @@ func (w *world) random(d *dice, faults, ambushes []fault) {
 			pick(d, lease.ScopePod, lease.ScopePod, lease.ScopePod, lease.ScopeNode), pick(d, w.failovers...))
 		v.republished = d.oneIn(4)
 	}
-	for i := range pick(d, 1, 2, 2) {
+	for i := range pick(d, 1, 2, 2) + w.moreWorkloads {
 		var uses []use
 		for _, v := range w.volumes {
 			if len(uses) == 0 || !d.oneIn(4) {

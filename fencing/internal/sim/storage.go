@@ -29,7 +29,9 @@ type volume struct {
 	medium medium
 	// republished is for a driver that has kubelet repeat each publish for as long as the pod runs.
 	staged, republished bool
-	policy              lease.Policy
+	// policy is what the annotations say. After an edit, a node may go by an earlier one for as long as it is out of touch.
+	policy           lease.Policy
+	edited, everAuto bool
 
 	// record is what the store has now.
 	record lease.Volume

@@ -39,6 +39,10 @@ type world struct {
 	// sizes are drawn from for a random cluster, which gets settling more time before its first fault.
 	sizes    []int
 	settling time.Duration
+	// takesTurns lets proxies replay a stage, know each other's claims and hear of edits. Without it they act as after a restart,
+	// with volumes of several drivers. moreWorkloads are added to a random cluster's.
+	takesTurns    bool
+	moreWorkloads int
 	// onHeartbeat lets a script strike as one lands.
 	onHeartbeat func(lease.Node)
 

@@ -33,12 +33,17 @@ type Claim struct {
 	Why string `json:"why,omitempty"`
 	// Damaged means that the record cannot be read, so a nil Holder does not mean free.
 	Damaged bool `json:"damaged,omitempty"`
+	// Deleted is set only by a watch, in the last thing that it says of a claim.
+	Deleted bool `json:"deleted,omitempty"`
 
 	Holder *Holder `json:"holder,omitempty"`
 	// Policy is the one in effect: its failover is manual wherever auto or detach cannot be given.
 	Policy lease.Policy `json:"policy,omitzero"`
-	// Pending is an edited policy that the next hold will get.
-	Pending     *lease.Policy  `json:"pending,omitempty"`
+	// Pending is an edited policy that is not in effect yet, and PendingUntil what it waits for.
+	Pending      *lease.Policy `json:"pending,omitempty"`
+	PendingUntil string        `json:"pendingUntil,omitempty"`
+	// Ignored says which annotation of the claim has no effect.
+	Ignored     string         `json:"ignored,omitempty"`
 	LastRelease *lease.Release `json:"lastRelease,omitempty"`
 	Notes       []Note         `json:"notes,omitempty"`
 	// MissingConsent names the witnesses that the volume waits for, while its holder Stays for want of consent.
@@ -49,10 +54,12 @@ type Claim struct {
 type Holder struct {
 	Node string `json:"node"`
 	// Pod is empty under lease.ScopeNode, and while no pod writes.
-	Pod   lease.Pod   `json:"pod,omitzero"`
-	Token lease.Token `json:"token"`
-	Since time.Time   `json:"since"`
-	Proxy ProxyState  `json:"proxy"`
+	Pod lease.Pod `json:"pod,omitzero"`
+	// Others are the other pods that have the volume mounted there: readers, and writers that share the node's token.
+	Others *lease.Users `json:"others,omitempty"`
+	Token  lease.Token  `json:"token"`
+	Since  time.Time    `json:"since"`
+	Proxy  ProxyState   `json:"proxy"`
 	// Seal is set once the holder's proxy was asked to seal the volume.
 	Seal *lease.Grounds `json:"seal,omitempty"`
 	// SealDeclined is why the proxy turned the last such request down.
@@ -120,9 +127,7 @@ func (c Claim) judged(verdict Verdict, why string) Claim {
 // Detaching reports whether the controller has begun to cut the holder off from the storage.
 func (h Holder) Detaching() bool { return h.Seal != nil && h.Seal.Evidence == lease.EvidenceDetached }
 
-func (h Holder) String() string {
-	if h.Pod.UID == "" {
-		return "node " + h.Node
-	}
-	return "pod " + h.Pod.String() + " on node " + h.Node
-}
+// Users returns every pod that is known to have the volume mounted.
+func (h Holder) Users() lease.Users { return lease.Hold{Writer: h.Pod, Others: h.Others}.Users() }
+
+func (h Holder) String() string { return rules.OnNode(h.Users(), h.Node) }

@@ -34,10 +34,10 @@ func (h *Heartbeats) Observe(nodes []lease.Node, asked, answered time.Time) {
 	h.now, h.beats = asked, beats
 }
 
-// Silent reports whether the proxy was seen to send no heartbeat for too long.
+// Silent reports whether the proxy was seen to send no heartbeat for too long, here or by the controller.
 func (h *Heartbeats) Silent(n lease.Node) bool {
 	last, seen := h.beats[n.NodeKey]
-	return seen && last.count == n.Beat && rules.Silent(n, h.now.Sub(last.since))
+	return n.SeenSilent || seen && last.count == n.Beat && rules.Silent(n, h.now.Sub(last.since))
 }
 
 // Live reports whether the proxy was seen to send a heartbeat recently. At first a proxy is neither this nor Silent.

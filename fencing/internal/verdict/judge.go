@@ -27,6 +27,8 @@ type Facts struct {
 	// WindowsNodes are those that OnWindows selects, if nodes may be read.
 	WindowsNodes []*corev1.Node
 	Silent       func(lease.Node) bool
+	// NoController means that none is known to be running, so that nothing fails over.
+	NoController bool
 }
 
 // Judge is Facts, indexed so that a verdict costs the same in a cluster of any size.
@@ -82,13 +84,15 @@ func index[K comparable, V any](values []V, key func(V) K) map[K]V {
 
 // Claim judges a claim.
 func (j *Judge) Claim(claim *corev1.PersistentVolumeClaim) Claim {
-	c := Claim{Ref: lease.Ref{Namespace: claim.Namespace, Name: claim.Name}, PV: claim.Spec.VolumeName}
+	c := Claim{Ref: lease.Ref{Namespace: claim.Namespace, Name: claim.Name}, PV: claim.Spec.VolumeName, Ignored: IgnoredOn(claim)}
 	pv := j.pvs[c.PV]
 	switch {
 	case c.PV == "":
 		return c.judged(Unknown, "not bound yet")
 	case pv == nil:
 		return c.judged(Unknown, "its PV does not exist")
+	case IsLost(claim, pv):
+		return c.judged(Unknown, "lost: PV "+pv.Name+" is not bound to it")
 	case pv.Annotations[MigratedAnnotation] != "" && pv.Spec.CSI == nil:
 		return c.judged(Unknown, "an in-tree PV, migrated to "+pv.Annotations[MigratedAnnotation])
 	case pv.Spec.CSI == nil:
@@ -101,17 +105,19 @@ func (j *Judge) Claim(claim *corev1.PersistentVolumeClaim) Claim {
 		return j.describe(c, v, lease.Policy{}).judged(Unknown, err.Error())
 	}
 	c = j.describe(c, v, next)
-	if v.Hold != nil && edited(v.Hold.Policy, next) {
-		c.Pending = &next
+	if v.Hold != nil && rules.IsEdited(v.Hold, next) {
+		c.Pending, c.PendingUntil = &next, j.editWaitsFor(v, pv, claim)
 	}
 	return j.judge(c)
 }
 
-func edited(held, next lease.Policy) bool {
-	if held.WhyManual == lease.ObstacleUnsealable { // It asked for auto, and the next hold would fare no better.
-		held.Failover = lease.FailoverAuto
+// IsLost reports whether a claim names a PV that is not its own. pv may be nil.
+func IsLost(claim *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) bool {
+	if pv == nil || pv.Spec.ClaimRef == nil {
+		return claim.Status.Phase == corev1.ClaimLost
 	}
-	return next.Scope != held.Scope || next.Failover != held.Failover
+	ref := pv.Spec.ClaimRef
+	return claim.Status.Phase == corev1.ClaimLost || ref.Namespace != claim.Namespace || ref.Name != claim.Name || ref.UID != "" && ref.UID != claim.UID
 }
 
 // Volume judges a record by itself, for want of its claim.
@@ -160,7 +166,7 @@ func (j *Judge) describe(c Claim, v lease.Volume, policy lease.Policy) Claim {
 	if hold := v.Hold; hold != nil {
 		policy = hold.Policy
 		c.Holder = &Holder{
-			Node: hold.Node, Pod: hold.Writer, Token: v.Token, Since: hold.Since, Proxy: j.stateOf(j.nodes[v.HolderKey()]),
+			Node: hold.Node, Pod: hold.Writer, Others: hold.Others, Token: v.Token, Since: hold.Since, Proxy: j.stateOf(j.nodes[v.HolderKey()]),
 			Seal: hold.Seal, SealDeclined: hold.SealDeclined, Stays: j.nodes[v.HolderKey()].Stays[c.Record],
 		}
 		if c.Holder.Stays == lease.ObstacleNoConsent {
@@ -170,7 +176,9 @@ func (j *Judge) describe(c Claim, v lease.Volume, policy lease.Policy) Claim {
 		c.Holder.Replaced = c.Holder.Proxy != Live && j.stateOf(successor) == Live
 	}
 	var obstacle lease.Obstacle
-	if policy.Failover == lease.FailoverAuto {
+	if j.facts.NoController && policy.Failover != lease.FailoverManual && policy.Failover != "" {
+		obstacle = lease.ObstacleNoController
+	} else if policy.Failover == lease.FailoverAuto {
 		obstacle = j.obstacleToAuto(v)
 	} else if policy.Failover == lease.FailoverDetach && !v.Detaching() {
 		obstacle = j.obstacleIn(j.facts.Records.Cluster.Detach, v.Driver)
@@ -225,6 +233,8 @@ func (j *Judge) judge(c Claim) Claim {
 		return c.judged(Unprotected, "not wrapped on "+Some("node", driver.unwrapped))
 	case len(driver.windows) > 0 && j.isForWindows(c.Subject().VolumeKey, j.pvs[c.PV]):
 		return c.judged(Unprotected, "used on Windows, where csi-fence does not run")
+	case len(driver.observing) > 0 && j.facts.Records.Cluster.ModeFor(c.Driver) == lease.ModeObserve:
+		return c.judged(Observing, "its driver is in observe mode, as an override set by csi-fence mode")
 	case len(driver.observing) == len(driver.wrapped):
 		return c.judged(Observing, "its driver is in observe mode")
 	case len(driver.observing) > 0:

@@ -33,6 +33,8 @@ type Proxy struct {
 	State   ProxyState `json:"state"`
 	Version string     `json:"version,omitempty"`
 	Mode    lease.Mode `json:"mode,omitempty"`
+	// ModeOverridden means that csi-fence mode has set the mode, and not the proxy's own --mode.
+	ModeOverridden bool `json:"modeOverridden,omitempty"`
 	// Heartbeat is by the node's own clock.
 	Heartbeat time.Time      `json:"heartbeat,omitzero"`
 	Watchdog  bool           `json:"watchdog"`
@@ -159,7 +161,8 @@ func (j *Judge) Proxies() []Proxy {
 		proxies = append(proxies, Proxy{
 			Node: at.node, Driver: at.driver, Wrapped: state == Live || state == Silent, State: state,
 			Version: n.Version, Mode: n.Mode, Heartbeat: n.RenewedAt,
-			Watchdog: n.Watchdog, Promising: n.Promise != nil, NoPromise: n.NoPromise, Fenced: n.Fenced,
+			ModeOverridden: n.Mode != "" && j.facts.Records.Cluster.ModeFor(at.driver) == n.Mode,
+			Watchdog:       n.Watchdog, Promising: n.Promise != nil, NoPromise: n.NoPromise, Fenced: n.Fenced,
 			Witnesses: witnessesOf(n), Unwitnessed: n.Promise != nil && n.Witnessed == nil && withPorts[at.driver],
 			Held: held[at], Lost: len(n.Lost), Releasing: slowestRelease(n), Windows: j.windows[at.node] != nil,
 		})

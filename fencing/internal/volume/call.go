@@ -37,6 +37,7 @@ const (
 	screening               // for an inspection of the node
 	consulting              // a mount: for the policy and the record
 	waiting                 // a mount: for another node's release. Then it consults again
+	deferring               // a mount: for its turn. Then it consults again
 	granting                // a mount: for the disk, once the store has its hold
 	journaling              // for the journal, and an unmount for the shutdown of a sealed volume
 	atDriver                // for the driver
@@ -69,6 +70,10 @@ type call struct {
 	// waited is whether it was held open for another node, hadPods whether it had known pods then, and told those who know why.
 	waited, hadPods bool
 	told            []lease.Pod
+	// inTurn is set once it is the one to get the volume.
+	inTurn bool
+	// yields marks a reclaim for another node's turn, and stageFirst a publish that came after one.
+	yields, stageFirst bool
 
 	// unprotect is set for the last unmount of a volume that is shut down.
 	unprotect bool
@@ -79,6 +84,12 @@ func (e CallArrived) apply(m *step) {
 	entry.VolumeKey = e.Key
 	m.update(entry)
 	e.Want.State, e.Want.Since, e.Want.Boot = rules.InDoubt, m.node.Now.UTC(), m.node.Boot
+	if e.Op == Mount && e.Want.IsStaging() && !e.Want.Replayed {
+		m.turn.replays = 0
+		if e.Replayable {
+			m.turn.replays = mostReplays
+		}
+	}
 	m.calls = append(m.calls, call{CallArrived: e, answerBy: m.clock.Now.Add(e.Timeout - min(answerMargin, e.Timeout/4))})
 }
 
@@ -109,12 +120,12 @@ func (m *step) advanceCalls() {
 
 func (m *step) enter(c *call, next stage) {
 	c.stage, c.since, c.inspection = next, m.clock.Now, 0
-	c.hasTurn, c.recordRead = next == granting, false
+	c.hasTurn, c.recordRead, c.inTurn = next == granting, false, next == granting
 	m.again = true
 }
 
 func (m *step) forward(c *call) {
-	forward := Forward{Call: c.Call, VolumeID: c.Key.ID}
+	forward := Forward{Call: c.Call, VolumeID: c.Key.ID, Yield: c.Op == reclaim && m.turn.yielded}
 	if c.Op == reclaim {
 		forward.Reclaim = new(c.Want.Mount)
 	}
@@ -143,7 +154,8 @@ func (m *step) end(c *call) {
 	if c.Op == reclaim {
 		m.reclaimEnded(c)
 	} else {
-		m.emit(Reply{c.Call, c.refusal})
+		m.emit(Reply{c.Call, c.refusal, c.stageFirst})
+		m.noteAnswer(c)
 	}
 	m.mounts.wanted, m.mounts.lastCall = m.mounts.wanted || !m.entry().AtRest(), m.clock.Now
 	m.enter(c, ended)

@@ -43,6 +43,9 @@ func describeEffect(effect volume.Effect) string {
 		if detail = fmt.Sprint("call ", e.Call); e.Refusal != nil {
 			detail += fmt.Sprintf(", refused as %s: %s", e.Refusal.Reason, e.Refusal.Message)
 		}
+		if e.StageFirst {
+			detail = fmt.Sprintf("call %d, to come again after a replay of the stage", e.Call)
+		}
 	case volume.WriteRecord:
 		detail = describeRecord(e.Next)
 	case volume.WriteJournal:
@@ -98,6 +101,9 @@ func describeRecord(r lease.Volume) string {
 		return fmt.Sprintf("free, on evidence %s", r.LastRelease.Evidence)
 	}
 	text := fmt.Sprintf("held by %s, token %d, epoch %d, %s", strings.TrimSuffix(r.Hold.Node+"/"+string(r.Hold.Writer.UID), "/"), r.Token, r.Hold.Epoch, r.Hold.Policy.Failover)
+	if r.Hold.Policy.Scope == lease.ScopeNode {
+		text += ", scope node"
+	}
 	if r.Hold.Seal != nil {
 		text += ", asked to seal"
 	} else if r.Hold.SealDeclined != "" {

@@ -24,6 +24,8 @@ type (
 		Reclaim  *rules.Mount
 		// Unprotect is a device to make writable first, since it is shut down and its driver may insist.
 		Unprotect *host.Volume
+		// Yield marks an unstage after which kubelet will not remove the directory, so the agent does.
+		Yield bool
 	}
 	// Inspect looks at paths on the node. It never touches the storage.
 	Inspect struct{ Paths []PathQuery }
@@ -38,6 +40,11 @@ type (
 		Key              lease.VolumeKey
 		PV               string
 		Shared, ListPods bool
+	}
+	// RereadPolicy reads what the annotations give a held volume now.
+	RereadPolicy struct {
+		Subject lease.Subject
+		Held    lease.Policy
 	}
 	// ReadRecord reads the volume's record.
 	ReadRecord struct{ Call CallID }
@@ -70,6 +77,8 @@ type (
 	Reply struct {
 		Call    CallID
 		Refusal *fencing.Refusal
+		// StageFirst has the agent replay the volume's stage, and then bring this publish again.
+		StageFirst bool
 	}
 	// SaveWaiters means that State.Waiters has changed.
 	SaveWaiters struct{}
@@ -105,6 +114,7 @@ func (Forward) effect()      {}
 func (Inspect) effect()      {}
 func (ListPods) effect()     {}
 func (ReadPolicy) effect()   {}
+func (RereadPolicy) effect() {}
 func (ReadRecord) effect()   {}
 func (WriteRecord) effect()  {}
 func (WatchHolder) effect()  {}

@@ -20,6 +20,8 @@ type (
 		PV      string
 		Want    rules.Want
 		Timeout time.Duration
+		// Replayable marks a stage that the agent could repeat.
+		Replayable bool
 	}
 	// CallCancelled means that kubelet no longer waits. The call still gets its Reply.
 	CallCancelled struct{ Call CallID }
@@ -45,7 +47,7 @@ type (
 	}
 	// RecordDoubted has the record read again: the store was restored, or the node's record lists the volume as Lost.
 	RecordDoubted struct{ Lost bool }
-	// NodeChanged is a change of the node's mode, epoch or promise.
+	// NodeChanged is a change of the node's mode, epoch or promise, or of the controller's hints.
 	NodeChanged struct{}
 	// Tick comes at State.WakeAt.
 	Tick struct{}
@@ -71,7 +73,14 @@ type (
 		Subject lease.Subject
 		Policy  lease.Policy
 		Pods    []rules.Pod
+		// Earlier are the claims of the same driver that waiting pods use with this one, and that are taken before it.
+		Earlier []lease.Ref
 		Err     error
+	}
+	// PolicyReread follows RereadPolicy.
+	PolicyReread struct {
+		Held, Wanted lease.Policy
+		Err          error
 	}
 	// StoreAnswered follows ReadRecord and WriteRecord.
 	StoreAnswered struct {

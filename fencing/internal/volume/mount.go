@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/csi-fence/csi-fence/fencing"
@@ -24,12 +25,18 @@ func (m *step) advanceMount(c *call) {
 	switch {
 	case c.stage == verifying:
 		m.verifyMount(c)
+	case m.isYielded(c):
+		m.stageFirst(c)
+	case m.isUnstaging(c):
+		m.refuse(c, fencing.Refuse(fencing.Unavailable, "volume %s has to wait: the driver has not finished unstaging it. See the driver's log.", m.entry().Subject))
 	case c.stage == screening:
 		m.screen(c)
 	case rules.BlocksMount(*m.entry(), c.Want, m.node.Self):
 		m.refuseMount(c, m.sealedRefusal())
 	case c.stage == waiting:
 		m.wait(c)
+	case c.stage == deferring:
+		m.awaitTurn(c)
 	case m.outOfTime(c):
 		m.refuseMount(c, c.undecided(m.whatIsSlow()))
 	case c.stage == consulting:
@@ -84,6 +91,11 @@ func (m *step) consult(c *call) {
 		c.recordRead = true
 		m.readRecord(c.Call)
 	}
+	// The holder that this call waited for has found the scope off, so what was read before is out of date.
+	if last := m.store.record.LastRelease; c.waited && !m.store.busy() && m.store.record.Hold == nil && last != nil && last.Evidence == lease.EvidenceScopeOff {
+		c.waited, c.policyRead, m.again = false, false, true
+		return
+	}
 	knowsEpoch := e.Policy.Failover != lease.FailoverAuto || m.node.Heard || m.after(c, firstHeartbeatTimeout)
 	if m.namePod(c) && !m.store.busy() && knowsEpoch {
 		m.decide(c, rules.Admit(*e, c.Want, m.store.record, m.node.Self))
@@ -95,16 +107,20 @@ func (m *step) decide(c *call, decision rules.Decision) {
 	case rules.Consult:
 		m.enter(c, consulting)
 	case rules.Refuse:
+		m.edit.suspected = m.edit.suspected || d.Holder.UID != "" // Its owner may have widened the scope since.
 		m.refuseMount(c, m.explain(c, d))
 	case rules.Wait:
 		m.beginWait(c)
 	case rules.Repeat:
 		m.admit(c)
 	case rules.Pass:
-		if m.commitFor(c, m.entry().Adopting(c.Want.Mount)) {
+		if m.commitFor(c, m.entry().Admitting(c.Want)) {
 			m.admit(c)
 		}
 	case rules.Take:
+		if !m.takeTurn(c) {
+			return
+		}
 		// A node whose journal does not work must not take the hold. The store's answer leads to grant.
 		if m.commitFor(c, *m.entry()) {
 			m.writeRecord(c.Call, rules.Write{Next: d.Next})
@@ -156,11 +172,15 @@ func (m *step) verifyMount(c *call) {
 	case c.failure != "":
 	case path.Err != nil:
 		refusal = c.undecided(path.Err)
-	case !path.Present && !c.Want.IsStaging():
+	case !path.Present && (!c.Want.IsStaging() || c.Want.Replayed && m.turn.wasMounted):
 		refusal = fencing.Refuse(fencing.DriverLied, "the driver answered OK for volume %s, and nothing is mounted at %q. "+
 			"The pod would write to the node's own disk, so it does not start: see the driver's log.", m.entry().Subject, c.Want.Path)
 	default:
-		m.update(m.entry().Moved(c.Want.Path, path.state(), m.node.Now))
+		e := m.entry().Moved(c.Want.Path, path.state(), m.node.Now)
+		if c.Want.Replayed {
+			e.Reclaimed = ""
+		}
+		m.update(e)
 		delete(m.reclaim.failures, c.Want.Path)
 		if rules.BlocksMount(*m.entry(), c.Want, m.node.Self) {
 			refusal = m.sealedRefusal()
@@ -186,7 +206,7 @@ func (m *step) refuseMount(c *call, refusal *fencing.Refusal) {
 	if e.Policy.Scope == "" {
 		e.PV, e.Policy.Shared = cmp.Or(e.PV, c.PV), c.Want.Access == fencing.MultiNode
 	}
-	m.update(e.Adopting(c.Want.Mount))
+	m.update(e.Admitting(c.Want))
 	m.removeWaiter(c)
 	m.enter(c, journaling)
 }
@@ -203,6 +223,14 @@ func (m *step) namePod(c *call) bool {
 		}
 	}
 	return m.listPods(c, time.Second)
+}
+
+// nameMounts is for those that were adopted, or admitted before their pod was known.
+func (m *step) nameMounts() {
+	e := m.entry()
+	if e.Policy.Scope != "" && slices.ContainsFunc(e.Mounts, func(mount rules.Mount) bool { return !mount.IsStaging() && mount.Pod.Name == "" }) {
+		m.update(e.Named(m.node.Pods))
+	}
 }
 
 func (m *step) whatIsSlow() error {

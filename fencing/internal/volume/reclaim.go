@@ -34,8 +34,7 @@ func (m *step) planReclaims() {
 		since := cmp.Or(last[mount.Path], now)
 		if !inCall && (when == rules.ReclaimNow || now.Sub(since) >= 2*m.node.ReconcileInterval) &&
 			now >= max(m.reclaim.pausedUntil, m.reclaim.failures[mount.Path].RetryAt(resetAtStake)) {
-			m.reclaim.lastCall--
-			m.calls = append(m.calls, call{CallArrived: CallArrived{Call: m.reclaim.lastCall, Op: reclaim, Key: e.VolumeKey, Want: rules.Want{Mount: mount}}})
+			m.startReclaim(mount, false)
 			continue
 		}
 		if m.reclaim.unwantedSince == nil {
@@ -43,6 +42,12 @@ func (m *step) planReclaims() {
 		}
 		m.reclaim.unwantedSince[mount.Path] = since
 	}
+}
+
+func (m *step) startReclaim(mount rules.Mount, yields bool) {
+	m.reclaim.lastCall--
+	arrived := CallArrived{Call: m.reclaim.lastCall, Op: reclaim, Key: m.entry().VolumeKey, Want: rules.Want{Mount: mount}}
+	m.calls = append(m.calls, call{CallArrived: arrived, yields: yields})
 }
 
 func (m *step) mayReclaim(mount rules.Mount) rules.Reclaim {
@@ -73,11 +78,14 @@ func (m *step) screenReclaim(c *call) {
 	e := *m.entry()
 	mount, known := e.Mount(c.Want.Path)
 	when := m.mayReclaim(mount)
+	if c.yields && when != rules.ReclaimNever {
+		when = rules.ReclaimAfterPause
+	}
 	if when == rules.ReclaimIfUnwanted && !m.listPods(c, listTimeout) || !m.inspected(&c.inspection) {
 		return
 	}
 	// A publish that is still being decided may rest on the staging path.
-	needed := mount.IsStaging() && m.findCall(func(other *call) bool { return other.Want.Path != mount.Path }) != nil
+	needed := mount.IsStaging() && m.findCall(func(other *call) bool { return other.Want.Path != mount.Path && !m.isYielded(other) }) != nil
 	if !known || needed || when == rules.ReclaimNever || when == rules.ReclaimIfUnwanted && m.wanted(mount, c.list.Pods, c.list.Err == nil) {
 		m.reclaim.pausedUntil = m.clock.Now.Add(retryPause)
 		m.enter(c, ended)
@@ -93,7 +101,11 @@ func (m *step) screenReclaim(c *call) {
 			return
 		}
 	}
-	m.log(slog.LevelInfo, "undoing a mount that kubelet forgot", slog.String("path", mount.Path))
+	if m.turn.yielded = m.turn.yielded || c.yields; c.yields {
+		m.log(slog.LevelInfo, "unstaging, so that another node can have its turn", slog.String("path", mount.Path))
+	} else {
+		m.log(slog.LevelInfo, "undoing a mount that kubelet forgot", slog.String("path", mount.Path))
+	}
 	m.enter(c, journaling)
 }
 

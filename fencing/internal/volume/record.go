@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
 	"github.com/csi-fence/csi-fence/fencing/internal/rules"
@@ -35,8 +36,9 @@ type storeState struct {
 	err, policyErr                   error
 	failingSince, policyFailingSince rules.Instant
 	retryAt, policyAt                rules.Instant
-	// trouble is what is wrong with a mounted volume, for the node's record.
-	trouble lease.Note
+	// trouble is what is wrong with a mounted volume, for the node's record, and troubled the pods that it is about.
+	trouble  lease.Note
+	troubled []lease.Pod
 }
 
 func (s *storeState) busy() bool { return s.readingPolicy || s.reading || s.writing != nil }
@@ -61,6 +63,9 @@ func (event PolicyRead) apply(m *step) {
 	if event.Err == nil {
 		s.policyErr, s.policyFailingSince, s.policyAt = nil, 0, now.Add(reconcilesPerPolicy*m.node.ReconcileInterval)
 		m.update(e.Described(event.Subject, event.Policy).Named(m.node.Pods).Named(event.Pods))
+		if !slices.Equal(m.turn.earlier, event.Earlier) {
+			m.turn.earlier, m.turn.earlierSince = event.Earlier, now
+		}
 		return
 	}
 	if event.Subject.Claim.Name != "" {

@@ -1,6 +1,7 @@
 package volume_test
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"slices"
@@ -21,10 +22,12 @@ import (
 // An effect is carried out at once and succeeds, unless its kind is held or failing. With "quiet", only the entry is shown.
 //
 //	stage, unstage, publish pod=P [read-only], unpublish pod=P    kubelet's calls
+//	replay                                                        the agent's replay of the first call, a stage
 //	hold KIND..., go-on KIND... [once]                            keeps effects of a kind unanswered, and answers them
 //	fail KIND=ERROR..., mend KIND...                              makes effects of a kind fail, and succeed again
 //	node [overdue] [renewed] [next-epoch] [observing] [leaving]   changes what the node knows
-//	policy failover=F [shared]                                    sets what ReadPolicy finds
+//	policy failover=F [scope=S] [shared]                          sets what the annotations give
+//	hints [edited] [next=NODE], pods NAME[=read-only|cache]...    sets the controller's hints, and the node's waiting pods
 //	record free | taken | seal-request | restored | damaged       is somebody else's write to the store
 //	kernel FACT... / no-longer FACT...                            mounted=PATH, running=POD, open, writable, forgotten=PATH
 //	wait TIME, scan, restart [damaged], notes
@@ -80,6 +83,27 @@ func (w *world) play(d *datadriven.TestData) {
 		w.step(volume.NodeChanged{})
 	case "policy":
 		w.policy.Failover, w.policy.Shared = lease.Failover(args["failover"]), d.HasArg("shared")
+		w.policy.Scope = cmp.Or(lease.Scope(args["scope"]), lease.ScopePod)
+	case "hints":
+		if w.node.Next, w.node.Edited = map[lease.Name]string{subject.Name(): args["next"]}, nil; d.HasArg("edited") {
+			w.node.Edited = []lease.Name{subject.Name()}
+		}
+		w.step(volume.NodeChanged{})
+	case "pods":
+		w.node.Pods, w.node.PodsKnown = nil, true
+		for _, arg := range d.CmdArgs {
+			pod := lease.Pod{Ref: lease.Ref{Namespace: "db", Name: arg.Key}, UID: lease.PodUID(arg.Key)}
+			claims := []rules.ClaimUse{{Name: subject.Claim.Name, ReadOnly: slices.Contains(arg.Vals, "read-only")}}
+			if slices.Contains(arg.Vals, earlierClaim.Name) {
+				claims = append(claims, rules.ClaimUse{Name: earlierClaim.Name})
+			}
+			w.node.Pods = append(w.node.Pods, rules.Pod{Pod: pod, Pending: true, Claims: claims})
+		}
+	case "replay":
+		arrived := w.calls[0]
+		arrived.Call, arrived.Want.Replayed = volume.CallID(len(w.calls)+1), true
+		w.calls = append(w.calls, arrived)
+		w.step(arrived)
 	case "record":
 		w.editRecord(d.CmdArgs[0].Key)
 	case "wait":
@@ -99,7 +123,7 @@ func (w *world) play(d *datadriven.TestData) {
 }
 
 func (w *world) call(op volume.Op, pod string, readOnly bool) {
-	arrived := volume.CallArrived{Call: volume.CallID(len(w.calls) + 1), Op: op, Key: subject.VolumeKey, Timeout: 2 * time.Minute}
+	arrived := volume.CallArrived{Call: volume.CallID(len(w.calls) + 1), Op: op, Key: subject.VolumeKey, Timeout: 2 * time.Minute, Replayable: true}
 	arrived.Want.Mount = mountAt(pod)
 	if arrived.Want.ReadOnly = readOnly; pod != "" {
 		arrived.PV, arrived.Want.StagingPath = subject.PV, stagingPath

@@ -32,7 +32,14 @@ func (m *step) settle() {
 
 	// A proxy that is stopping may send no more heartbeats. It could not list the volume as lost, and nobody would move its pods.
 	mayRelease := m.seal.complete(e.Seal) && (m.sealRequested() || !m.node.Stopping)
-	switch next := rules.Settle(*e, s.record, mayRelease, m.node.Self).(type) {
+	next := rules.Settle(*e, s.record, mayRelease, m.node.Self)
+	if _, agreed := next.(rules.Agreed); agreed && m.hasFreshWish() {
+		next = rules.Edit(*e, m.edit.wanted, s.record, m.node.Self)
+	}
+	switch next := next.(type) {
+	case rules.Adopt:
+		m.adoptPolicy(next.Policy)
+		return
 	case rules.Write:
 		m.settleByWriting(next)
 		return
@@ -91,7 +98,11 @@ func (m *step) noteTrouble() {
 	if m.needsPolicy() {
 		err = errors.Join(s.policyErr, err)
 	}
-	kind, detail := rules.Trouble(*e, s.record, m.node.Self)
+	var kind lease.NoteKind
+	pods, detail := rules.SecondWriters(*e, s.record, m.absentInDoubt(), m.node.Self)
+	if detail != "" {
+		kind = lease.NoteTwoWriters
+	}
 	switch unrecorded := e.Policy.Scope == "" || e.NeedsHold() && e.Token == 0; {
 	case err == nil:
 	case isDamage(err):
@@ -99,9 +110,12 @@ func (m *step) noteTrouble() {
 	case unrecorded && len(e.Mounts) > 0:
 		kind, detail = lease.NoteUnrecorded, fmt.Sprintf("volume %s is mounted on node %s and not recorded yet: %v", e.Subject, m.node.Node, err)
 	case !e.NeedsHold() && s.record.HeldBy(m.node.Journal):
-		kind, detail = lease.NoteReleasing, fmt.Sprintf("volume %s is unmounted, and its release is not recorded yet: %v", e.Subject, err)
+		kind, detail = lease.NoteReleasing, fmt.Sprintf("volume %s no longer needs the hold, and its release is not recorded yet: %v", e.Subject, err)
 	default:
 		return
+	}
+	if s.troubled = nil; kind == lease.NoteTwoWriters {
+		s.troubled, s.trouble.Detail = pods, detail
 	}
 	if kind == s.trouble.Kind {
 		return

@@ -23,7 +23,7 @@ func (s *State) Status(node Node) rules.VolumeStatus {
 	staleStaging := s.waiterOnStaleStaging(node)
 	// The controller may release it at any moment, and keeps it from being attached here again only while it is listed as lost.
 	detaching := s.store.record.Detaching() && s.store.record.HeldBy(node.Journal)
-	status := rules.VolumeStatus{Entry: e, VolumeFlags: rules.VolumeFlags{
+	status := rules.VolumeStatus{Entry: e, Turn: s.turnStatus(node), VolumeFlags: rules.VolumeFlags{
 		Promised: e.Promised(), SealConfirmed: s.seal.confirmed, Damaged: s.damage != nil,
 		NeedsShutDown: e.Policy.Failover == lease.FailoverAuto && e.Seal != rules.Unsealed && (!s.seal.shutDown || !s.kept()),
 		Lost:          s.store.listedAsLost || detaching || e.Seal.ForGood() || staleStaging != nil,
@@ -38,7 +38,9 @@ func (s *State) Status(node Node) rules.VolumeStatus {
 		note(lease.NoteDamaged, lease.Pod{}, s.damageSince, damagedJournal{s.damage}.Error())
 	}
 	if trouble := s.store.trouble; trouble.Kind != "" {
-		note(trouble.Kind, lease.Pod{}, trouble.Since, trouble.Detail)
+		for _, pod := range append(slices.Clip(s.store.troubled), lease.Pod{})[:max(1, len(s.store.troubled))] {
+			note(trouble.Kind, pod, trouble.Since, trouble.Detail)
+		}
 	}
 	if e.Seal != rules.Unsealed || s.seal.problem != nil {
 		note(lease.NoteSealed, e.Writer, s.seal.since, s.sealDetail())
@@ -54,7 +56,9 @@ func (s *State) Status(node Node) rules.VolumeStatus {
 	}
 	for _, w := range s.waiters {
 		for _, pod := range w.Pods {
-			if !s.expired(w, node.Instant) && (node.mayHave(pod) || pod.Name == "") {
+			// A pod can wait both for its publish and for a replayed stage.
+			listed := slices.ContainsFunc(status.Notes, func(n lease.Note) bool { return n.Kind == lease.NoteWaiting && n.Pod == pod })
+			if !s.expired(w, node.Instant) && (node.mayHave(pod) || pod.Name == "") && !listed {
 				note(lease.NoteWaiting, pod, w.Mount.Since, w.Message)
 			}
 		}
@@ -70,7 +74,7 @@ func (n Node) mayHave(pod lease.Pod) bool {
 // waiterOnStaleStaging returns a pod that can only be served if it is evicted, so that kubelet stages again.
 func (s *State) waiterOnStaleStaging(node Node) *waiter {
 	i := slices.IndexFunc(s.waiters, func(w waiter) bool {
-		return s.entry().Reclaimed != "" && w.Reason == fencing.Sealed && !w.Mount.IsStaging() && !s.expired(w, node.Instant) && node.mayHave(w.Mount.Pod)
+		return s.entry().Reclaimed != "" && !s.turn.canReplay() && w.Reason == fencing.Sealed && !w.Mount.IsStaging() && !s.expired(w, node.Instant) && node.mayHave(w.Mount.Pod)
 	})
 	if i < 0 {
 		return nil

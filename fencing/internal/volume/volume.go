@@ -17,6 +17,9 @@
 // when all are. A mount is forgotten only when it is gone from the mount table, its pod has no processes, and the kernel has
 // closed the volume (rules.Entry.Inspected). A sealed volume is released once its seal is complete, unless it can still resume.
 //
+// The policy of a held volume changes in settle too, as rules.Edit says (edit.go). Where several pods could have the volume,
+// turn.go holds back those that are not next. It admits nothing.
+//
 // A volume is sealed in Step when the node's promise is overdue, and in settle when the record shows a request or has moved on.
 // seal.go then takes the seal's steps. A seal becomes final before the last unmount (unmount.go), before the proxy exits (Step),
 // and when the filesystem is found writable again or shut down (seal.go).
@@ -34,6 +37,7 @@
 //     No seal is lifted while the promise is overdue.
 //  6. A seal for good ends only with the last mount.
 //  7. The record has one write under way at most, and a path has one call at the driver at most.
+//  8. A record says auto or scope pod only if the journal does. The journal keeps auto until the record has given it up.
 package volume
 
 import (
@@ -60,6 +64,10 @@ type Node struct {
 	// Stopping is set from SIGTERM on. Leaving means that the proxy will exit with its auto volumes sealed.
 	Stopping, Leaving bool
 	ReconcileInterval time.Duration
+	// Volumes are all of the node's. Next and Edited are from the cluster's record. None of the three is changed or kept.
+	Volumes map[lease.Name]*rules.VolumeStatus
+	Next    map[lease.Name]string
+	Edited  []lease.Name
 }
 
 // State is one volume. The zero value is not valid: use New.
@@ -80,6 +88,8 @@ type State struct {
 	mounts  inspections
 	reclaim reclaimState
 	examine examination
+	edit    editState
+	turn    turnState
 	// WakeAt is when the volume needs a Tick, or zero.
 	WakeAt rules.Instant
 }
@@ -117,13 +127,16 @@ func (s State) Step(event Event, node Node) (State, []Effect) {
 		if e := m.entry(); node.Leaving && e.Policy.Failover == lease.FailoverAuto && e.Seal != rules.Unsealed {
 			m.update(e.Sealed(rules.SealShut))
 		}
+		m.nameMounts()
 		m.checkWatch()
+		m.startYield()
 		m.advanceCalls()
 		m.settle()
 		m.advanceSeal()
 	}
 	m.startInspection()
 	m.startExamination()
+	m.startRereading()
 	m.startFindingOpeners()
 	m.writeJournal()
 	m.WakeAt = m.clock.WakeAt
@@ -180,6 +193,7 @@ func (m *step) entryChanged(last *rules.Entry) {
 		return
 	}
 	m.again, m.store.retryAt = true, 0
+	m.noteTurnTaken(last)
 	maps.DeleteFunc(m.reclaim.failures, func(path string, _ rules.UndoFailures) bool {
 		_, known := e.Mount(path)
 		return !known

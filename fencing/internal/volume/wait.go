@@ -24,6 +24,7 @@ func (m *step) beginWait(c *call) {
 		return
 	}
 	m.addWaiter(c, c.refusal)
+	m.waiters[m.waiterOn(c.Want.Path)].sawHolder = true
 	c.waited, c.hadPods, c.told = true, len(m.podsBehind(c)) > 0, m.podsToTell(c)
 	m.emit(WatchHolder{c.Call, m.store.record.Revision})
 	m.enter(c, waiting)
@@ -35,10 +36,14 @@ func (event HolderChanged) apply(m *step) {
 	}
 }
 
-// wait gives up when time is out, or the pod or the proxy is on its way out.
-func (m *step) wait(c *call) {
+// givesUp reports whether time is out, or the pod or the proxy is on its way out.
+func (m *step) givesUp(c *call) bool {
 	deleted := c.hadPods && m.node.PodsKnown && !slices.ContainsFunc(m.podsBehind(c), rules.Pod.Active)
-	if m.outOfTime(c) || m.node.Stopping || m.node.Observing || deleted || m.after(c, podLag) && m.abandoned(c) {
+	return m.outOfTime(c) || m.node.Stopping || deleted || m.after(c, podLag) && m.abandoned(c)
+}
+
+func (m *step) wait(c *call) {
+	if m.givesUp(c) || m.node.Observing {
 		m.refuseMount(c, c.refusal)
 		return
 	}
@@ -78,6 +83,8 @@ func (m *step) podsToTell(c *call) (names []lease.Pod) {
 type waiter struct {
 	rules.Waiter
 	began, asked rules.Instant
+	// sawHolder is set once it has waited for another node.
+	sawHolder bool
 }
 
 func (s *State) waiterOn(path string) int {
@@ -114,7 +121,7 @@ func (m *step) removeWaiter(c *call) bool {
 func (event WaiterLoaded) apply(m *step) {
 	if _, admitted := m.entry().Mount(event.Mount.Path); !admitted {
 		began := m.clock.Now.Add(-max(0, m.node.Now.Sub(event.Mount.Since)))
-		m.waiters = append(m.waiters, waiter{rules.Waiter(event), began, m.clock.Now})
+		m.waiters = append(m.waiters, waiter{Waiter: rules.Waiter(event), began: began, asked: m.clock.Now})
 	}
 }
 

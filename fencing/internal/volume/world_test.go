@@ -30,6 +30,9 @@ const (
 
 var subject = lease.Subject{VolumeKey: lease.VolumeKey{Driver: "d", ID: "v"}, PV: "pv", Claim: lease.Ref{Namespace: "db", Name: "data"}}
 
+// earlierClaim is one that kubelet never calls for.
+var earlierClaim = lease.Ref{Namespace: "db", Name: "cache"}
+
 func mountAt(pod string) rules.Mount {
 	return rules.Mount{Path: cmp.Or(pod, stagingPath), Pod: lease.Pod{UID: lease.PodUID(pod)}}
 }
@@ -130,7 +133,9 @@ func (w *world) carryOut(effect volume.Effect, err error) volume.Event {
 	case volume.ListPods:
 		return volume.PodsListed{Call: e.Call, Err: err}
 	case volume.ReadPolicy:
-		return volume.PolicyRead{Subject: subject, Policy: w.policy, Err: err}
+		return volume.PolicyRead{Subject: subject, Policy: w.policy, Earlier: []lease.Ref{earlierClaim}, Err: err}
+	case volume.RereadPolicy:
+		return volume.PolicyReread{Held: e.Held, Wanted: w.policy, Err: err}
 	case volume.ReadRecord:
 		return volume.StoreAnswered{Record: w.record, Err: err}
 	case volume.WriteRecord:

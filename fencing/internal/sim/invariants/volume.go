@@ -71,6 +71,8 @@ func Volumes(broken func(error)) func(lease.Name, volume.Event, volume.Node, []v
 		}
 		require(!node.Overdue || !e.Promised() || e.Seal != rules.Unsealed || !account.inspected, 4, "the promise is overdue, and the volume is not sealed")
 		require(!account.last.Seal.ForGood() || e.Seal.ForGood() || !e.NeedsHold(), 6, "a seal for good was lifted")
+		stillAuto := account.record.HeldBy(node.Journal) && account.record.Hold.Policy.Failover == lease.FailoverAuto
+		require(!stillAuto || !account.last.Promised() || e.Policy.Failover == lease.FailoverAuto && e.Policy.Scope != lease.ScopeOff, 8, "the entry has given up auto before the record")
 		account.shutDown = account.shutDown && e.Seal != rules.Unsealed
 		for _, effect := range effects {
 			account.checkEffect(effect, node, status, require)
@@ -110,6 +112,10 @@ func (a *volumeAccount) checkEffect(effect volume.Effect, node volume.Node, stat
 	case volume.WriteRecord:
 		require(!a.writing, 7, "the record has two writes under way")
 		require(effect.Next.Hold != nil || !e.NeedsHold() || status.SealConfirmed && (a.shutDown || !e.Seal.ForGood()), 2, "a volume that can write is released")
+		if hold, journaled := effect.Next.Hold, a.journal.read().Policy; hold != nil && !a.journal.failed {
+			require(hold.Policy.Failover != lease.FailoverAuto || journaled.Failover == lease.FailoverAuto, 8, "the record says auto before the journal")
+			require(hold.Policy.Scope != lease.ScopePod || journaled.Scope == lease.ScopePod, 8, "the record says scope pod before the journal")
+		}
 		a.writing = true
 	case volume.DoSealStep:
 		require((effect.Step == volume.Lift) == (e.Seal == rules.Unsealed), 5, "a step does not match the seal")

@@ -24,6 +24,7 @@ const (
 	ward       = "fencing/internal/promise/ward.go"
 	witness    = "fencing/internal/promise/witness.go"
 	quorum     = "fencing/internal/rules/witness.go"
+	policyEdit = "fencing/internal/rules/edit.go"
 	detach     = "fencing/internal/rules/detach.go"
 
 	stopped = "a healthy writer was"
@@ -31,6 +32,7 @@ const (
 
 	latestReset  = "TestSimulatedControllerWaitsForTheLatestPossibleReset"
 	underDetach  = "TestSimulatedFaultsBreakNoGuaranteeUnderDetach"
+	withEdits    = "TestSimulatedFaultsBreakNoGuaranteeWithEdits"
 	withAWitness = "TestSimulatedNodeThatIsCutOffWithAWitnessKeepsWriting"
 	takingTurns  = "TestSimulatedConsentIsForOneHeartbeatAndForGood"
 )
@@ -77,6 +79,11 @@ var mutants = []mutant{
 	{name: "forgets-consent", test: takingTurns, edits: []edit{{"fencing/agent/witness.go", "r.file.Set(state)", "state.Refusals = nil; r.file.Set(state)"}}},
 	{name: "old-consent", test: takingTurns, edits: []edit{{quorum, "beat != n.Beat", "beat > n.Beat"}}},
 	{name: "one-set", test: "TestSimulatedChangeOfWitnessesNeedsBothSets", edits: []edit{{quorum, "	if w.Changing {", "if false {"}}},
+
+	{name: "auto-in-record-first", test: withEdits, edits: []edit{{policyEdit, "if wanted.Failover == lease.FailoverAuto {", "if false {"}}},
+	{name: "manual-in-entry-first", test: withEdits, edits: []edit{{policyEdit, "if wanted.Failover == lease.FailoverAuto {", "if true {"}}},
+	{name: "narrow-under-two-writers", test: withEdits, edits: []edit{{policyEdit, " && writers > 1", " && writers < 0"}}},
+	{name: "replay-unblocks-early", violation: "%s is published", test: withEdits, edits: []edit{{gate, "if want.Replayed {", "if false {"}}},
 
 	{name: "detach-ignores-kubelet", violation: stopped, test: underDetach, edits: []edit{
 		{"fencing/internal/control/detach.go", "&& current == h.kubelet", "&& (current == h.kubelet || true)"},

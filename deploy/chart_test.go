@@ -109,6 +109,7 @@ func TestOnARealAPIServer(t *testing.T) {
 	t.Run("a node is confined to its own records", c.testAdmissionPolicy)
 	t.Run("the webhook", c.testWebhook)
 	t.Run("an order to enforce is not deleted by mistake", c.testDeletingTheModeOrder)
+	t.Run("the local driver stays while a PV uses it", c.testRemovingTheLocalDriver)
 	t.Run("the namespace goes only after the chart", c.testDeletingTheNamespace)
 }
 

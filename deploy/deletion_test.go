@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/lease"
@@ -56,4 +58,20 @@ func (c cluster) testDeletingTheNamespace(t *testing.T) {
 	if err == nil || !strings.Contains(string(output), "csi-fence restore-namespace --lease-namespace "+namespace) {
 		t.Errorf("installing into the deleted namespace: %v\n%s", err, output)
 	}
+}
+
+func (c cluster) testRemovingTheLocalDriver(t *testing.T) {
+	pv := must(c.CoreV1().PersistentVolumes().Create(t.Context(), &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: "moved"}, Spec: corev1.PersistentVolumeSpec{
+		AccessModes: []corev1.PersistentVolumeAccessMode{corev1.ReadWriteOnce}, Capacity: corev1.ResourceList{corev1.ResourceStorage: resource.MustParse("1Gi")},
+		PersistentVolumeSource: corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: "local.csi-fence.io", VolumeHandle: "moved"}},
+	}}, create))
+	turnOff := []string{"upgrade", "csi-fence", "chart", "--reuse-values", "--set=localDriver.enabled=false", "--dry-run=server"}
+	output, err := exec.Command("helm", append(turnOff, "-n", namespace, "--kubeconfig", c.kubeconfig)...).CombinedOutput()
+	if err == nil || !strings.Contains(string(output), "PV moved still uses the local driver") {
+		t.Errorf("got %v: %.500s", err, output)
+	}
+	pv.Finalizers = nil
+	must(c.CoreV1().PersistentVolumes().Update(t.Context(), pv, metav1.UpdateOptions{}))
+	must(0, c.CoreV1().PersistentVolumes().Delete(t.Context(), pv.Name, metav1.DeleteOptions{}))
+	c.helm(t, turnOff...)
 }

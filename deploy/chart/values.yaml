@@ -92,5 +92,5 @@ witnessNetworkPolicy: false
 # Give Lease calls a share of the API server of their own.
 flowSchema: true
 
-# Refuse to uninstall while any pod is wrapped.
+# Refuse to uninstall while any pod is wrapped, and to turn the local driver off while a PV uses it.
 uninstallGuard: true

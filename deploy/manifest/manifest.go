@@ -20,6 +20,9 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
+// ErrNoObject is Read's error for input that is empty, or has only comments.
+var ErrNoObject = errors.New("the input holds no Kubernetes object")
+
 // File is an input's documents. Their texts, joined, are the input in UTF-8.
 type File []Document
 
@@ -104,7 +107,7 @@ func Read(r io.Reader) (File, error) {
 		file = append(file, document)
 	}
 	if empty {
-		return nil, errors.New("the input holds no Kubernetes object")
+		return nil, ErrNoObject
 	}
 	return file, nil
 }

@@ -22,7 +22,7 @@ func (c *Client) Inventory(ctx context.Context, namespace string) (*Inventory, e
 	return &Inventory{objects: *objects}, nil
 }
 
-// Add takes in an object from a file, in place of an earlier one of its name. It ignores kinds that have no bearing on volumes.
+// Add takes in an object from a file, in place of an earlier one of its name. It ignores objects that have no bearing on volumes.
 // decode fills a typed object, and namespace is for one that has none.
 func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(any) error) error {
 	return inv.objects.Add(kind, namespace, decode)

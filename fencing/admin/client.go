@@ -22,6 +22,8 @@ type Client struct {
 	Now func() time.Time
 	// Progress is told what a long call is waiting for.
 	Progress func(string)
+	// Namespace is the controller's. Without it, telling whether one runs takes the right to list Leases in all namespaces.
+	Namespace string
 }
 
 // shared returns c as the type that the internal packages take. Each command is carried out by one of them.

@@ -31,3 +31,9 @@ func (c *Client) Explain(ctx context.Context, ref lease.Ref, records RecordPlace
 	}
 	return Explanation{Pod: ref, Node: r.Node, State: r.State, Findings: publicFindings(r.Findings), Unseen: r.Unseen}, nil
 }
+
+// PodsOf returns the pods of a workload, or those that use a PersistentVolumeClaim, with the pending ones first.
+// It leaves out those that have finished, unless all have.
+func (c *Client) PodsOf(ctx context.Context, kind string, ref lease.Ref) ([]lease.Ref, error) {
+	return explain.PodsOf(ctx, c.shared(), kind, ref)
+}

@@ -14,7 +14,7 @@ func (c *Client) SetMode(ctx context.Context, mode lease.Mode, driver string, li
 	return modes.Set(ctx, c.shared(), mode, driver, limit)
 }
 
-// ModePlan is how a change of mode would weaken the fence. It is empty for one that would not.
+// ModePlan is how a change of mode would weaken the fence. For one that would not, it has only TwoWriters.
 type ModePlan struct {
 	// Observers says which proxies would stop enforcing, or may, although the order does not say observe.
 	Observers []string
@@ -22,6 +22,8 @@ type ModePlan struct {
 	Waiters []string
 	// Doubts says where more of them may be.
 	Doubts []string
+	// TwoWriters says which volumes have a second writer now. No mode stops it.
+	TwoWriters []string
 }
 
 // PlanMode changes nothing. It takes the arguments of SetMode.

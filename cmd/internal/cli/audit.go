@@ -2,8 +2,14 @@ package cli
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,8 +20,9 @@ import (
 
 type auditOptions struct {
 	operatorOptions
-	output outputFormat
-	files  []string
+	output    outputFormat
+	files     []string
+	recursive bool
 }
 
 func newAuditCommand() *cobra.Command {
@@ -30,6 +37,7 @@ It changes nothing, and needs nothing installed. With -f it contacts no cluster.
 Exit codes: 0 clean, 1 findings, 2 could not tell.`,
 		Example: `  csi-fence audit -A
   csi-fence audit -f mysql.yaml -f storage.yaml
+  csi-fence audit -R -f manifests/
   helm template db ./chart | csi-fence audit -f - -n db`,
 		Args: filesByFlag,
 		RunE: o.run,
@@ -38,7 +46,8 @@ Exit codes: 0 clean, 1 findings, 2 could not tell.`,
 	o.addNamespaceFlag(cmd)
 	o.addAllNamespacesFlag(cmd)
 	o.output.addFlag(cmd)
-	cmd.Flags().StringArrayVarP(&o.files, "filename", "f", nil, "YAML or JSON file to audit instead of the cluster, or - for standard input; can be repeated")
+	cmd.Flags().StringArrayVarP(&o.files, "filename", "f", nil, "YAML or JSON file to audit instead of the cluster, a directory of them, or - for standard input; can be repeated")
+	cmd.Flags().BoolVarP(&o.recursive, "recursive", "R", false, "also read the directories inside one that -f names")
 	return answersByExitCode(cmd)
 }
 
@@ -67,11 +76,43 @@ func (o *auditOptions) inventory(cmd *cobra.Command) (*admin.Inventory, error) {
 	}
 	var inventory admin.Inventory
 	for _, name := range o.files {
-		if err := o.addFile(cmd, &inventory, name); err != nil {
+		add := o.addFile
+		if info, err := os.Stat(name); name != "-" && err == nil && info.IsDir() {
+			add = o.addDirectory
+		}
+		if err := add(cmd, &inventory, name); err != nil {
 			return nil, err
 		}
 	}
 	return &inventory, nil
+}
+
+// addDirectory reads the files that kubectl would. One with no object does no harm among others.
+func (o *auditOptions) addDirectory(cmd *cobra.Command, inventory *admin.Inventory, directory string) error {
+	read, skipped := 0, 0
+	err := fs.WalkDir(os.DirFS(directory), ".", func(name string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return fmt.Errorf("%s: %w", directory, err)
+		case entry.IsDir() && name != "." && !o.recursive:
+			skipped++
+			return fs.SkipDir
+		case entry.IsDir() || !slices.Contains([]string{".json", ".yaml", ".yml"}, strings.ToLower(filepath.Ext(name))):
+			return nil
+		}
+		if err = o.addFile(cmd, inventory, filepath.Join(directory, name)); errors.Is(err, manifest.ErrNoObject) {
+			return nil
+		}
+		read++
+		return err
+	})
+	if skipped > 0 {
+		warn(cmd, fmt.Sprintf("the directories inside %s were not examined; -R reads them too", directory))
+	}
+	if err == nil && read == 0 {
+		return fmt.Errorf("directory %s has no .yaml, .yml or .json file with a Kubernetes object", directory)
+	}
+	return err
 }
 
 func (o *auditOptions) addFile(cmd *cobra.Command, inventory *admin.Inventory, name string) error {

@@ -2,10 +2,13 @@ package cli
 
 import (
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-fence/csi-fence/fencing/admin"
 )
 
 func auditReadsFiles(s *stage) {
@@ -40,11 +43,29 @@ func auditLeadsFromHostPathToTheLocalDriver(s *stage) {
 	s.apply("mysql-on-hostpath")
 	s.apply("mysql-pods")
 	s.play("audit-cluster")
-	s.follow("audit -n db", "not-csi")
+	steps, wayBack := s.advice("audit -n db", "not-csi"), s.advice("audit -n db", "way-back")
+	printed := steps[slices.IndexFunc(steps, func(step admin.Step) bool { return step.Command == "kubectl create -f -" })].Manifest
+
+	// With no pod left, audit prints the same PV if the node was noted, and otherwise none.
+	succeed(s.t, s.kube.CoreV1().Pods("db").Delete(s.t.Context(), "mysql-1-a", metav1.DeleteOptions{GracePeriodSeconds: new(int64)}))
+	s.expectNone("audit -n db", exitNo, []string{"data-node=NODE"}, "kind: PersistentVolume", "delete pv")
+	s.take(steps[:2])
+	s.expect("audit -n db", exitNo, printed)
+
+	s.take(steps[2:])
 	pv, err := s.kube.CoreV1().PersistentVolumes().Get(s.t.Context(), "mysql", metav1.GetOptions{})
 	succeed(s.t, err)
 	if csi := pv.Spec.CSI; csi == nil || csi.VolumeAttributes["path"] != "/mnt/data" || pv.Spec.NodeAffinity == nil {
 		s.t.Errorf("after the advised commands, the PV is %+v", pv.Spec)
 	}
 	s.expect("audit -n db", exitNo, "1 problem and 0 warnings", "shared by 2 pods")
+	s.node("n1", stageDriver)
+	s.expect("audit -n db", exitNo, "needs driver local.csi-fence.io, which no node runs")
+
+	s.take(wayBack)
+	pv, err = s.kube.CoreV1().PersistentVolumes().Get(s.t.Context(), "mysql", metav1.GetOptions{})
+	succeed(s.t, err)
+	if pv.Spec.HostPath == nil || pv.Spec.HostPath.Path != "/mnt/data" || pv.Spec.PersistentVolumeReclaimPolicy != "Retain" {
+		s.t.Errorf("after the way back, the PV is %+v", pv.Spec)
+	}
 }

@@ -18,7 +18,8 @@ func newCheckCommand() *cobra.Command {
 		Short: "Say whether it is safe to take a node or the control plane down",
 		Long: `Say whether it is safe to take a node or the control plane down.
 
-It is not safe with an unwrapped or silent node, two writers, or a release or failover under way.
+It is not safe with an unwrapped, silent or unreachable node, a controller that has stopped, two writers,
+or a release or failover under way.
 A waiting pod or a Windows node is only a warning. It takes one heartbeat to see every proxy alive.
 
 Exit codes: 0 safe, 1 not safe, 2 could not tell.`,

@@ -9,6 +9,7 @@ import (
 )
 
 func checkNamesWhatIsUnderWay(s *stage) {
+	s.controller()
 	s.wrapped("n1", "n2")
 	s.beat("n1")
 	s.beat("n2")

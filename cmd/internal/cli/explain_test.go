@@ -5,6 +5,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-fence/csi-fence/lease"
 )
@@ -18,6 +19,11 @@ func explainSaysWhyAPodDoesNotStart(s *stage) {
 	}
 	s.createPod("db/mysql-0", "n1", "standby")
 	s.createPod("db/mysql-1", "n2", "standby")
+	for _, pod := range []string{"mysql-0", "mysql-1"} {
+		const owned = `{"metadata":{"ownerReferences":[{"apiVersion":"apps/v1","kind":"StatefulSet","name":"mysql","uid":"mysql","controller":true}]}}`
+		_, err := s.kube.CoreV1().Pods("db").Patch(s.t.Context(), pod, types.MergePatchType, []byte(owned), metav1.PatchOptions{})
+		succeed(s.t, err)
+	}
 	s.hold("db/standby", "db/mysql-0", "n1")
 	s.waitOnN2("db/standby", "db/mysql-1")
 	s.hold("db/rollout", "db/pg-old-x", "n1")
@@ -35,7 +41,8 @@ func explainSaysWhyAPodDoesNotStart(s *stage) {
 	s.claim("db/disk", func(_ *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) {
 		pv.Spec.CSI.Driver, pv.Spec.CSI.VolumeAttributes = "local.csi-fence.io", map[string]string{"path": "/mnt/disk 1"}
 	})
-	s.createPod("db/no-disk", "n1", "disk")
+	s.node("n4", "local.csi-fence.io")
+	s.createPod("db/no-disk", "n4", "disk")
 	s.createPod("db/nowhere", "", "missing")
 	s.play("explain-pending")
 

@@ -71,6 +71,9 @@ func confirmMode(cmd *cobra.Command, op *operator, mode lease.Mode, driver strin
 	if err != nil {
 		return err
 	}
+	for _, line := range plan.TwoWriters {
+		warn(cmd, line+". No mode stops it: delete that pod, and then check the data.")
+	}
 	warn(cmd, plan.Observers...)
 	for _, pod := range plan.Waiters {
 		warn(cmd, pod+" waits for a volume, and will mount it beside its holder. That can corrupt it.")

@@ -25,6 +25,7 @@ func aFilesystemThatStaysOpenIsExplained(s *stage) {
 }
 
 func aNodeThatStaysTaintedIsExplained(s *stage) {
+	s.controller()
 	s.wrapped("n1", "n2", "n3")
 	s.beat("n1")
 	s.beat("n2")

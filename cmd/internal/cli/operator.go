@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -17,7 +15,6 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/csi-fence/csi-fence/fencing/admin"
-	"github.com/csi-fence/csi-fence/lease"
 )
 
 // wallClock is where ages and timestamps come from. Tests stop it.
@@ -72,7 +69,7 @@ type operator struct {
 }
 
 func (o *operatorOptions) connect(cmd *cobra.Command) (*operator, error) {
-	op := &operator{Client: &admin.Client{Now: wallClock, Progress: progressTo(cmd.ErrOrStderr())}, namespace: o.overrides.Context.Namespace}
+	op := &operator{Client: &admin.Client{Now: wallClock, Progress: progressTo(cmd.ErrOrStderr()), Namespace: o.store.namespace}, namespace: o.overrides.Context.Namespace}
 	loader := o.clientConfig()
 	config, err := loader.ClientConfig()
 	switch {
@@ -115,22 +112,6 @@ func (o *operatorOptions) kubeClient(config *rest.Config) (kubernetes.Interface,
 		config.Timeout = o.timeout
 	}
 	return kubernetes.NewForConfig(config)
-}
-
-// claimNamed reads a claim as people type it: NAME, pvc/NAME, or NAMESPACE/NAME as messages print it.
-func (op *operator) claimNamed(text string) lease.Ref {
-	return op.named(text, "pvc", "persistentvolumeclaim", "persistentvolumeclaims")
-}
-
-func (op *operator) named(text string, kinds ...string) lease.Ref {
-	switch first, name, qualified := strings.Cut(text, "/"); {
-	case !qualified || op.Kube == nil:
-		return lease.Ref{Namespace: op.namespace, Name: text}
-	case slices.Contains(kinds, strings.ToLower(first)):
-		return lease.Ref{Namespace: op.namespace, Name: name}
-	default:
-		return lease.Ref{Namespace: first, Name: name}
-	}
 }
 
 // progressTo prints each message that differs from the one before.

@@ -24,6 +24,7 @@ import (
 
 	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/lease"
+	"github.com/csi-fence/csi-fence/lease/leasetest"
 )
 
 const (
@@ -63,6 +64,9 @@ func (s *stage) clear() {
 				succeed(s.t, err)
 			}
 		}
+	}
+	if err := s.kube.CoordinationV1().Leases(leasetest.Namespace).Delete(ctx, electionLease, metav1.DeleteOptions{}); !apierrors.IsNotFound(err) {
+		succeed(s.t, err)
 	}
 	for _, r := range s.records() {
 		revision, err := s.store.Swap(ctx, lease.Record{Name: r.Name, Revision: r.Revision})

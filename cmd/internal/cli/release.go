@@ -175,7 +175,7 @@ func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) erro
 		type col = column[lease.Volume]
 		err := newTable(
 			col{title: "VOLUME", text: lease.Volume.String},
-			col{title: "HOLDER", text: func(v lease.Volume) string { return v.Hold.Writer.String() }},
+			col{title: "HOLDER", text: func(v lease.Volume) string { return usersText(v.Hold.Users(), lease.Pod.String) }},
 			col{title: "TOKEN", text: func(v lease.Volume) string { return v.Token.String() }},
 			col{title: "AGE", text: func(v lease.Volume) string { return age(v.Hold.Since) }},
 		).write(w, held)

@@ -192,6 +192,11 @@ func (s *stage) play(name string) {
 // follow runs the kubectl commands that a command advises for one kind of finding, as a person would paste them.
 func (s *stage) follow(line string, code admin.Code) {
 	s.t.Helper()
+	s.take(s.advice(line, code))
+}
+
+func (s *stage) advice(line string, code admin.Code) []admin.Step {
+	s.t.Helper()
 	var out screen
 	s.runOn(s.t.Context(), &out, nil, line+" -o json")
 	var answer struct{ Findings []admin.Finding }
@@ -200,9 +205,15 @@ func (s *stage) follow(line string, code admin.Code) {
 	if i < 0 {
 		s.t.Fatalf("%s: no finding %s in:\n%s", line, code, &out)
 	}
-	for _, step := range answer.Findings[i].Next {
-		if strings.HasPrefix(step.Command, "kubectl ") {
+	return answer.Findings[i].Next
+}
+
+func (s *stage) take(steps []admin.Step) {
+	s.t.Helper()
+	for _, step := range steps {
+		if strings.HasPrefix(step.Command, "kubectl ") || strings.HasPrefix(step.Command, "cat ") {
 			shell := exec.CommandContext(s.t.Context(), "sh", "-c", step.Command)
+			shell.Dir = filepath.Dir(s.kubeconfig)
 			shell.Stdin, shell.Env = strings.NewReader(step.Manifest), append(os.Environ(), "KUBECACHEDIR="+filepath.Dir(s.kubeconfig))
 			if output, err := shell.CombinedOutput(); err != nil {
 				s.t.Fatalf("%s: %v:\n%s", step.Command, err, output)

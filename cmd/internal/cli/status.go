@@ -81,6 +81,9 @@ func (o *statusOptions) run(cmd *cobra.Command, args []string) error {
 	case err != nil:
 		return couldNotTell(err)
 	case selection.Claim != "" && len(status.Claims) == 0:
+		if kind, _ := kindIn(args[0]); kind != "" && kind != kindClaim {
+			return fmt.Errorf("status takes a claim, and %q names a %s; csi-fence explain takes a pod or a workload", args[0], kind)
+		}
 		return fmt.Errorf("there is no claim %q%s", selection.Claim, where(selection))
 	}
 	return show(status)

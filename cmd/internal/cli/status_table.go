@@ -25,7 +25,9 @@ func claimTable(namespaces, wide bool) *table[admin.Claim] {
 		col{title: "NAMESPACE", hidden: !namespaces, text: func(c admin.Claim) string { return c.Namespace }},
 		col{title: "CLAIM", text: func(c admin.Claim) string { return cmp.Or(c.Name, c.PV, c.VolumeID) }},
 		col{title: "VERDICT", text: func(c admin.Claim) string { return string(c.Verdict) }, colour: verdictColour},
-		col{title: "HOLDER", text: held(func(c admin.Claim) string { return podName(c, c.Holder.Pod) })},
+		col{title: "HOLDER", text: held(func(c admin.Claim) string {
+			return usersText(c.Holder.Users(), func(pod lease.Pod) string { return podName(c, pod) })
+		})},
 		col{title: "NODE", text: held(func(c admin.Claim) string { return c.Holder.Node })},
 		col{title: "TOKEN", text: held(func(c admin.Claim) string { return c.Holder.Token.String() })},
 		col{title: "AGE", text: held(func(c admin.Claim) string { return age(c.Holder.Since) })},
@@ -54,6 +56,11 @@ func podName(c admin.Claim, pod lease.Pod) string {
 		return pod.Name
 	}
 	return pod.String()
+}
+
+// usersText lists a holder's pods. A node also holds a volume that is only staged.
+func usersText(users lease.Users, name func(lease.Pod) string) string {
+	return cmp.Or(users.List(name), "(the node)")
 }
 
 func failoverText(c admin.Claim) string {
@@ -93,7 +100,10 @@ func claimDetails(c admin.Claim, wide bool) []string {
 		add("not auto: %s", c.Policy.WhyManual)
 	}
 	if c.Pending != nil {
-		add("pending: scope %s, failover %s", c.Pending.Scope, c.Pending.Failover)
+		add("pending: scope %s, failover %s, once %s", c.Pending.Scope, c.Pending.Failover, cmp.Or(c.PendingUntil, "it is unmounted"))
+	}
+	if c.Ignored != "" {
+		add("%s", c.Ignored)
 	}
 	// An ordinary release is news only while the volume is still free.
 	if r := c.LastRelease; r != nil && !wide && (c.Holder == nil || r.Evidence != lease.EvidenceUnmounted) {
@@ -190,6 +200,9 @@ func proxyDetails(p admin.Proxy) string {
 	var details []string
 	if p.State == admin.Silent || p.State == admin.Stopped {
 		details = append(details, "the proxy is "+string(p.State))
+	}
+	if p.ModeOverridden {
+		details = append(details, "the mode is an override, set by csi-fence mode")
 	}
 	if p.Fenced {
 		details = append(details, "its promise ran out")

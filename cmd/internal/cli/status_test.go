@@ -8,6 +8,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/lease"
@@ -15,6 +16,7 @@ import (
 )
 
 func statusGivesEachClaimAVerdict(s *stage) {
+	s.controller()
 	s.wrapped("n1", "n2", "n3")
 	s.silence("n3")
 	s.node("n4", "nfs.csi.test")
@@ -107,6 +109,8 @@ func statusFollowsAHandover(s *stage) {
 	shows(`data +protected +pg-1 +n2`)
 	s.claim("db/later")
 	shows(`later +protected`)
+	succeed(s.t, s.kube.CoreV1().PersistentVolumeClaims("db").Delete(ctx, "later", metav1.DeleteOptions{}))
+	shows(`later +unknown .* deleted`)
 	interrupt()
 	if code, rows := <-exited, regexp.MustCompile(`(?m)^data `).FindAllString(out.String(), -1); code != 0 || len(rows) != 2 {
 		s.t.Errorf("exit code %d, and want one row for each holder:\n%s", code, &out)

@@ -7,6 +7,7 @@ import (
 )
 
 func aWindowsNodeIsALimitAndNoFault(s *stage) {
+	s.controller()
 	holdOnN1(s, "data")
 	s.beat("n1")
 	s.beat("n2")

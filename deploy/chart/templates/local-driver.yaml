@@ -1,3 +1,10 @@
+{{- if and (not .Values.localDriver.enabled) .Values.uninstallGuard (lookup "apps/v1" "DaemonSet" .Release.Namespace "csi-fence-local-driver") }}
+{{- range (lookup "v1" "PersistentVolume" "" "").items }}
+{{- if eq (dig "spec" "csi" "driver" "" .) "local.csi-fence.io" }}
+{{- fail (print "PV " .metadata.name " still uses the local driver, and without it no pod could mount or unmount that volume. Keep localDriver.enabled, or first take each such PV off the driver: see \"The way back\" in docs/local-driver.md.") }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if .Values.localDriver.enabled }}
 {{- $root := required "set localDriver.root: the directory that the volumes lie under" .Values.localDriver.root | clean }}
 {{- $kubelet := clean .Values.localDriver.kubeletDir }}

@@ -3,13 +3,14 @@ package audit
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
-	"github.com/csi-fence/csi-fence/fencing"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/finding"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/objects"
-	"github.com/csi-fence/csi-fence/fencing/admin/internal/shell"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 	"github.com/csi-fence/csi-fence/lease"
 )
@@ -25,7 +26,7 @@ type Result struct {
 // Audit implements admin.Inventory.Audit.
 func (inv *Inventory) Audit() (Result, error) {
 	var f finding.List
-	workloads := inv.workloads()
+	workloads, idle := inv.workloads()
 	claims := inv.auditedClaims(workloads)
 	classes := objects.ByName(inv.classes)
 	var unseen []string
@@ -35,9 +36,11 @@ func (inv *Inventory) Audit() (Result, error) {
 		}
 		c.auditWriters(&f)
 		c.auditReaders(&f)
-		c.auditSharing(&f)
+		c.auditDatabases(&f)
 	}
-	inv.auditStorage(&f, claims, workloads)
+	auditFailover(&f, claims, workloads)
+	inv.auditStorage(&f, claims, workloads, idle)
+	inv.auditUnexamined(&f, claims)
 	clean := !f.Has(finding.Problem) && !f.Has(finding.Warning)
 	if inv.storageErr != nil {
 		if clean && len(unseen) > 0 {
@@ -48,90 +51,34 @@ func (inv *Inventory) Audit() (Result, error) {
 	return Result{Clean: clean, Workloads: len(workloads), Claims: len(claims), Findings: f.Sorted()}, nil
 }
 
-func (c *auditedClaim) writers() []claimUser {
-	return slices.DeleteFunc(slices.Clone(c.users), func(u claimUser) bool { return u.onlyReads })
-}
-
-// sharedOnPurpose reports whether many writers are what the claim's owner asked for.
-func (c *auditedClaim) sharedOnPurpose() bool { return c.policy.Scope != lease.ScopePod }
-
-func (c *auditedClaim) auditWriters(f *finding.List) {
-	writers := c.writers()
-	if c.sharedOnPurpose() {
-		return
-	}
-	if len(writers) > 1 {
-		f.Add(finding.Problem, "shared-claim", "claim %s is shared by writers that can run at once: %s. Enforcing runs one at a time, and the others wait.", c.Ref, namesOf(writers)).
-			AddStep("Give each a claim of its own, or set persistentVolumeClaim.readOnly on those that only read.").
-			AddStep("If they are built to share it on one node:", c.scopeCommand(lease.ScopeNode)...)
-	}
-	for _, w := range writers {
-		stuck := w.rollout.KeepsOldPod
-		switch {
-		case w.kind == "DaemonSet":
-			f.Add(finding.Problem, "replicas", "claim %s is shared by the pods of %s on every node. Enforcing runs one, and the others wait.", c.Ref, w)
-		case w.pods > 1:
-			f.Add(finding.Problem, "replicas", "claim %s is shared by %d pods of %s, which can all write at once. Enforcing runs one, and the others wait as standbys.", c.Ref, w.pods, w).
-				AddStep("Run one, or give each a claim of its own with a StatefulSet's volumeClaimTemplates.")
-		case w.overlaps:
-			f.Add(finding.Warning, "overlapping-runs", "%s can start a run while the last still writes claim %s. Enforcing makes the new one wait.", w, c.Ref).
-				AddStep("Skip such runs:", shell.Kubectl(w.Namespace, "patch", "cronjob", w.Name, "-p", `{"spec":{"concurrencyPolicy":"Forbid"}}`)...)
-		case (w.kind == "Deployment" || w.kind == "ReplicaSet") && !stuck && !c.knownProtected():
-			f.Add(finding.Info, "replaced-early", "%s gets a new pod as soon as the old one is deleted or evicted, while that still writes claim %s. Enforcing makes the new one wait.", w, c.Ref)
-		}
-		if stuck {
-			f.Add(finding.Problem, "rolling-update", "%s uses RollingUpdate, which starts a second writer on claim %s in every rollout. "+
-				"Under enforcing, the rollout can never finish: the old pod waits for the new one to be ready, and the new one for the volume.", w, c.Ref).
-				AddStep("Set strategy.type to Recreate:", finding.RecreateCommand(w.Namespace, w.Name)...)
+// auditUnexamined says where a second writer could hide.
+func (inv *Inventory) auditUnexamined(f *finding.List, claims []*auditedClaim) {
+	for _, c := range inv.customs {
+		if _, named := c.workloads(); len(named) > 0 {
+			f.Add(finding.Warning, "unexamined", "%s names %s outside a pod template, so the pods that it makes were not examined.",
+				nameOf(c.Kind, c.Namespace, c.Name), verdict.Some("claim", named)).AddStep("Audit the cluster while they run.")
 		}
 	}
-}
-
-func (c *auditedClaim) knownProtected() bool {
-	if c.pvc == nil {
-		return false
-	}
-	mirrored, _ := verdict.FromMirror(c.pvc)
-	return mirrored.Verdict == verdict.Protected
-}
-
-func (c *auditedClaim) auditReaders(f *finding.List) {
-	for _, u := range c.users {
-		hasOtherPods := len(c.users) > 1 || u.pods > 1 || u.overlaps || u.rollout.Rolling
-		if u.onlyReads && !u.readOnly && hasOtherPods && !c.sharedOnPurpose() {
-			f.Add(finding.Warning, "read-only-mount", "%s only reads claim %s, but says so only in volumeMounts, which the CSI driver never sees. Enforcing counts it as a writer, and makes it or the others wait.", u, c.Ref).
-				AddStep("Set readOnly: true beside claimName, in the pod's volumes.")
+	owners := map[string]bool{}
+	for _, c := range claims {
+		for _, w := range c.writers() {
+			switch owner := metav1.GetControllerOfNoCopy(w); {
+			case c.policy.Scope == lease.ScopeOff:
+			case owner != nil && (w.kind == "ReplicaSet" || w.kind == "ReplicationController"):
+				f.Add(finding.Warning, "unexamined", "%s writes claim %s, and belongs to %s %s. How that replaces its pods was not examined.", w, c.Ref, owner.Kind, owner.Name).AddStep(stopsOldPodFirst)
+			case w.unknownRollout && !w.endsByItself():
+				f.Add(finding.Warning, "unexamined", "%s writes claim %s. How that kind replaces its pods was not examined.", w, c.Ref).AddStep(stopsOldPodFirst)
+			case owner != nil && w.kind == "Pod":
+				owners[owner.Kind] = true
+			}
 		}
 	}
-}
-
-func (c *auditedClaim) auditSharing(f *finding.List) {
-	for _, w := range c.writers() {
-		database := w.database()
-		if database == "" || c.policy.Scope != lease.ScopeOff {
-			continue
-		}
-		why := "has " + fencing.ScopeAnnotation + " off"
-		if c.policy.Shared {
-			why = "is ReadWriteMany, and so not fenced by default"
-		}
-		f.Add(finding.Problem, "unfenced-database", "%s runs %s on claim %s, which %s. Any second pod would write beside it.", w, database, c.Ref, why).
-			AddStep("Allow one writer at a time:", c.scopeCommand(lease.ScopePod)...)
+	if len(owners) > 0 {
+		f.Add(finding.Info, "unexamined", "only the present pods of %s were examined, and not how they are scaled or replaced.", verdict.Some("kind", slices.Sorted(maps.Keys(owners))))
+	}
+	if len(inv.unseen) > 0 {
+		f.Add(finding.Info, "unseen", "you may not list %s, so they were not examined.", strings.Join(slices.Sorted(slices.Values(inv.unseen)), ", "))
 	}
 }
 
-func (c *auditedClaim) scopeCommand(scope lease.Scope) []string {
-	return shell.Kubectl(c.Namespace, "annotate", "pvc", c.Name, "--overwrite", fencing.ScopeAnnotation+"="+string(scope))
-}
-
-func namesOf(users []claimUser) string {
-	const limit = 5
-	var names []string
-	for _, u := range users[:min(len(users), limit)] {
-		names = append(names, u.kind+" "+u.Name)
-	}
-	if len(users) > limit {
-		names = append(names, fmt.Sprintf("%d more", len(users)-limit))
-	}
-	return strings.Join(names, ", ")
-}
+const stopsOldPodFirst = "Make sure that it stops the old pod without waiting for the new one to be ready."

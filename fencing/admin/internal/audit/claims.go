@@ -23,6 +23,8 @@ type auditedClaim struct {
 	pvc    *corev1.PersistentVolumeClaim
 	pv     *corev1.PersistentVolume
 	policy lease.Policy
+	// oneNode means that all of its pods are on one node, because of its PV or because there is no other.
+	oneNode bool
 }
 
 // auditedClaims returns every claim that exists or is used, sorted.
@@ -41,6 +43,9 @@ func (inv *Inventory) auditedClaims(workloads []workload) []*auditedClaim {
 	}
 	sorted := slices.SortedFunc(maps.Values(claims), func(a, b *auditedClaim) int { return cmp.Compare(a.String(), b.String()) })
 	inv.bind(sorted)
+	for _, c := range sorted {
+		c.oneNode = len(inv.csiNodes) == 1 || c.pv != nil && cluster.IsPinned(c.pv)
+	}
 	return sorted
 }
 
@@ -78,6 +83,15 @@ func classOf(pvc *corev1.PersistentVolumeClaim) string {
 	return *cmp.Or(pvc.Spec.StorageClassName, new(string))
 }
 
+func defaultClass(classes map[string]*storagev1.StorageClass) (name string) {
+	for _, class := range classes {
+		if class.Annotations["storageclass.kubernetes.io/is-default-class"] == "true" {
+			name = max(name, class.Name)
+		}
+	}
+	return name
+}
+
 // findPolicy works out the policy with the proxy's default flags, and reports whether the volume could be seen.
 func (c *auditedClaim) findPolicy(f *finding.List, classes map[string]*storagev1.StorageClass, useMirror bool) (seen bool) {
 	c.policy = cluster.DefaultPolicy(lease.Policy{}, false)
@@ -85,15 +99,25 @@ func (c *auditedClaim) findPolicy(f *finding.List, classes map[string]*storagev1
 		return true
 	}
 	pv := cmp.Or(c.pv, &corev1.PersistentVolume{Spec: corev1.PersistentVolumeSpec{StorageClassName: classOf(c.pvc)}})
+	if c.pv == nil && c.pvc.Spec.StorageClassName == nil {
+		pv.Spec.StorageClassName = defaultClass(classes)
+	}
+	if ignored := verdict.IgnoredOn(c.pvc); ignored != "" {
+		f.Add(finding.Warning, "ignored-annotation", "claim %s: %s.", c.Ref, ignored)
+	}
 	if policy, err := cluster.PolicyFor(pv, c.pvc, classes[pv.Spec.StorageClassName], lease.Policy{}); err != nil {
 		f.Add(finding.Problem, "bad-annotation", "%v. Enforcing would let no pod mount claim %s.", err, c.Ref).AddStep("Correct the value, or remove the annotation.")
 	} else {
 		c.policy = policy
 	}
+	mirrored, found := verdict.FromMirror(c.pvc)
+	if next := mirrored.Pending; next != nil {
+		f.Add(finding.Warning, "pending-edit", "claim %s still has scope %s. It gets scope %s and failover %s once %s.",
+			c.Ref, mirrored.Policy.Scope, next.Scope, next.Failover, cmp.Or(mirrored.PendingUntil, "every pod of the claim has stopped at the same time"))
+	}
 	if !useMirror || c.pvc.Spec.VolumeName == "" {
 		return true
 	}
-	mirrored, found := verdict.FromMirror(c.pvc)
 	switch {
 	case found && mirrored.Verdict == verdict.Unprotected && mirrored.Driver == "":
 		f.Add(finding.Problem, "not-csi", "claim %s is %s, so csi-fence never sees its mounts.", c.Ref, mirrored.Why).

@@ -20,27 +20,31 @@ import (
 func (inv *Inventory) Add(kind metav1.TypeMeta, namespace string, decode func(any) error) error {
 	// A custom resource may also be called StatefulSet or Job, but has other fields.
 	group := kind.GroupVersionKind().Group
-	if strings.Contains(group, ".") && group != storagev1.GroupName {
-		return nil
-	}
 	from := fileObject{inv: inv, kind: kind.Kind, namespace: namespace, decode: decode}
+	if strings.Contains(group, ".") && group != storagev1.GroupName {
+		return inv.addCustom(kind, from)
+	}
 	adders := map[string]func() error{
 		"Deployment":            adder(from, &inv.deployments),
 		"StatefulSet":           adder(from, &inv.statefulSets),
 		"ReplicaSet":            adder(from, &inv.replicaSets),
 		"DaemonSet":             adder(from, &inv.daemonSets),
-		"CronJob":               adder(from, &inv.cronJobs),
-		"Job":                   adder(from, &inv.jobs),
-		"Pod":                   adder(from, &inv.pods),
-		"PersistentVolumeClaim": adder(from, &inv.claims),
-		"PersistentVolume":      adder(fileObject{inv: inv, kind: kind.Kind, decode: decode}, &inv.pvs),
-		"StorageClass":          adder(fileObject{inv: inv, kind: kind.Kind, decode: decode}, &inv.classes),
+		"ReplicationController": adder(from, &inv.controllers),
+		// The fields that matter are the same in every version.
+		"HorizontalPodAutoscaler": adder(from, &inv.autoscalers),
+		"CSINode":                 adder(fileObject{inv: inv, kind: kind.Kind, decode: decode}, &inv.csiNodes),
+		"CronJob":                 adder(from, &inv.cronJobs),
+		"Job":                     adder(from, &inv.jobs),
+		"Pod":                     adder(from, &inv.pods),
+		"PersistentVolumeClaim":   adder(from, &inv.claims),
+		"PersistentVolume":        adder(fileObject{inv: inv, kind: kind.Kind, decode: decode}, &inv.pvs),
+		"StorageClass":            adder(fileObject{inv: inv, kind: kind.Kind, decode: decode}, &inv.classes),
 	}
 	if add, known := adders[kind.Kind]; known {
 		return add()
 	}
 	// A mistyped workload that was passed over would make the audit look clean.
-	if v1 := (schema.GroupVersion{Group: group, Version: "v1"}); slices.Contains([]string{"", "apps", "batch"}, group) && !scheme.Scheme.Recognizes(v1.WithKind(kind.Kind)) {
+	if v1 := (schema.GroupVersion{Group: group, Version: "v1"}); slices.Contains([]string{"", "apps", "batch", "autoscaling"}, group) && !scheme.Scheme.Recognizes(v1.WithKind(kind.Kind)) {
 		return fmt.Errorf("%.64q has no kind %.64q, and Kubernetes would refuse it", kind.APIVersion, kind.Kind)
 	}
 	return nil

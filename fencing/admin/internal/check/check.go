@@ -7,8 +7,14 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/client"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/finding"
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/leader"
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/objects"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/poll"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/proxies"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/status"
@@ -45,9 +51,14 @@ func Run(ctx context.Context, c *client.Client, drained string, wait time.Durati
 var errNoSuchNode = errors.New("there is no such node")
 
 func checkOnce(ctx context.Context, c *client.Client, heartbeats *verdict.Heartbeats, drained string) (Result, error) {
+	sighting := leader.Look(ctx, c)
 	for {
 		if _, err := proxies.AwaitKnown(ctx, c, heartbeats, func(all []lease.Node) []lease.Node { return verdict.Running(all, heartbeats.Silent) }); err != nil {
 			*heartbeats = verdict.Heartbeats{} // No proxy could send a heartbeat while the store was down.
+			return Result{}, err
+		}
+		around, err := lookAround(ctx, c, sighting)
+		if err != nil {
 			return Result{}, err
 		}
 		facts, err := status.NodeFacts(ctx, c)
@@ -59,6 +70,29 @@ func checkOnce(ctx context.Context, c *client.Client, heartbeats *verdict.Heartb
 			continue
 		}
 		facts.Silent = func(n lease.Node) bool { return !heartbeats.Live(n) }
-		return judgeSafety(facts, drained)
+		return judgeSafety(facts, around, drained)
 	}
+}
+
+// surroundings are what Kubernetes says of the controller and the nodes.
+type surroundings struct {
+	controller leader.State
+	nodes      []*corev1.Node
+	// unseen is what the caller may not read.
+	unseen []string
+}
+
+func lookAround(ctx context.Context, c *client.Client, sighting leader.Sighting) (s surroundings, err error) {
+	if c.Kube == nil {
+		return s, nil
+	}
+	if s.controller, err = sighting.Confirm(ctx, c); err != nil {
+		return s, err
+	} else if s.controller == leader.Unknown {
+		s.unseen = append(s.unseen, "whether a controller is running")
+	}
+	if s.nodes, err = objects.List[corev1.Node](ctx, c.Kube.CoreV1().Nodes().List, metav1.ListOptions{}); apierrors.IsForbidden(err) {
+		s.unseen, err = append(s.unseen, "whether Kubernetes can reach every node"), nil
+	}
+	return s, err
 }

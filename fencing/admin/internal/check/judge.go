@@ -6,16 +6,19 @@ import (
 	"slices"
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/finding"
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/leader"
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/objects"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/proxies"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
 // judgeSafety leaves ages out of its findings, so that progress prints each of them once.
-func judgeSafety(facts verdict.Facts, drained string) (Result, error) {
+func judgeSafety(facts verdict.Facts, around surroundings, drained string) (Result, error) {
 	known := slices.ContainsFunc(facts.CSINodes, func(n *storagev1.CSINode) bool { return n.Name == drained }) ||
 		slices.ContainsFunc(facts.Records.Nodes, func(n lease.Node) bool { return n.Node == drained })
 	if drained != "" && !known {
@@ -24,6 +27,11 @@ func judgeSafety(facts verdict.Facts, drained string) (Result, error) {
 	var f finding.List
 	judge := verdict.NewJudge(facts)
 	checkProxies(&f, judge.Proxies())
+	checkController(&f, around.controller, facts)
+	checkNodes(&f, around.nodes, judge.Proxies())
+	for _, what := range around.unseen {
+		f.Add(finding.Warning, "unseen", "you may not read %s", what)
+	}
 	for _, damage := range facts.Records.Damaged {
 		f.Add(finding.Problem, "damaged", "%v", damage)
 	}
@@ -84,6 +92,40 @@ func checkProxies(f *finding.List, all []verdict.Proxy) {
 	}
 }
 
+// checkController only warns where the gate has always run without one.
+func checkController(f *finding.List, state leader.State, facts verdict.Facts) {
+	if !state.IsDown() {
+		return
+	}
+	severity := finding.Warning
+	if state == leader.Stopped || len(facts.Records.Cluster.Failover) > 0 ||
+		slices.ContainsFunc(facts.Records.Volumes, func(v lease.Volume) bool { return v.Hold != nil && v.Hold.Policy.Failover != lease.FailoverManual }) {
+		severity = finding.Problem
+	}
+	f.Add(severity, "no-controller", "no controller is running, so no volume leaves a lost node by itself, and no maintenance window ends").
+		AddStep("See why its pods do not run:", "kubectl", "get", "pods", "-A", "-l", "app.kubernetes.io/name=csi-fence,app.kubernetes.io/component=controller")
+}
+
+// checkNodes finds what a live proxy does not show. Kubernetes evicts the pods of a node with one of these taints.
+func checkNodes(f *finding.List, nodes []*corev1.Node, all []verdict.Proxy) {
+	for _, node := range nodes {
+		i := slices.IndexFunc(node.Spec.Taints, func(taint corev1.Taint) bool {
+			return slices.Contains([]string{corev1.TaintNodeUnreachable, corev1.TaintNodeNotReady, corev1.TaintNodeOutOfService}, taint.Key)
+		})
+		what := "is not Ready"
+		if i >= 0 {
+			what = "has the taint " + node.Spec.Taints[i].Key
+		} else if objects.IsReady(node) {
+			continue
+		}
+		severity := finding.Warning
+		if slices.ContainsFunc(all, func(p verdict.Proxy) bool { return p.Node == node.Name && p.State != verdict.Absent }) {
+			severity = finding.Problem
+		}
+		f.Add(severity, "node-unreachable", "node %s %s", node.Name, what).AddStep("See since when, and why:", "kubectl", "describe", "node", node.Name)
+	}
+}
+
 func checkHold(f *finding.List, c verdict.Claim, drained string) {
 	if c.Holder == nil {
 		return
@@ -93,11 +135,11 @@ func checkHold(f *finding.List, c verdict.Claim, drained string) {
 	}
 	switch {
 	case c.Holder.Stays != "":
-		f.Add(finding.Problem, "stranded", "volume %s is held by %s, and has not moved, because %s", c.Subject(), c.Holder, c.WhyItStays()).AddStaySteps(*c.Holder)
+		f.Add(finding.Problem, "stranded", "volume %s is held by %s, and has not moved, because %s", c.Subject(), c.Holder, c.WhyItStays()).AddStaySteps(*c.Holder).AddStrandedSteps(c)
 	case c.Holder.Detaching():
 		f.Add(finding.Problem, "failing-over", "volume %s is being detached from node %s", c.Subject(), c.Holder.Node).AddStaySteps(*c.Holder)
 	case c.Holder.Proxy != verdict.Live:
-		f.Add(finding.Problem, "stranded", "volume %s is held by %s, whose proxy is %s", c.Subject(), c.Holder, c.Holder.Proxy)
+		f.Add(finding.Problem, "stranded", "volume %s is held by %s, whose proxy is %s", c.Subject(), c.Holder, c.Holder.Proxy).AddStrandedSteps(c)
 	case c.Holder.Seal != nil:
 		f.Add(finding.Problem, "releasing", "node %s was asked to seal volume %s, and has not released it yet", c.Holder.Node, c.Subject())
 	}
@@ -111,7 +153,7 @@ func checkNote(f *finding.List, node, volume string, note lease.Note) {
 			waiting.AddStep("To see why:", "csi-fence", "explain", note.Pod.Name, "-n", note.Pod.Namespace)
 		}
 	case lease.NoteTwoWriters:
-		f.Add(finding.Problem, "two-writers", "volume %s has two writers: %s on node %s has no token", volume, finding.PodText(note.Pod), node)
+		f.Add(finding.Problem, "two-writers", "volume %s has two writers: %s on node %s has no token", volume, finding.PodText(note.Pod), node).AddSecondWriterStep(note.Pod)
 	default:
 		f.Add(finding.Problem, string(note.Kind), "node %s reports volume %s as %s%s", node, volume, note.Kind, finding.Suffix(note.Detail)).AddNoteSteps(note.Kind, node)
 	}

@@ -39,7 +39,10 @@ func leftoverSeals(s records.Snapshot) (seals []leftoverSeal) {
 			holder, known := holders[v.HolderKey()]
 			promised := v.Hold.Policy.Failover == lease.FailoverAuto && (!known || holder.Promise != nil)
 			if _, noted := sealNote(holder, v); promised || noted || v.Hold.Seal != nil {
-				seals = append(seals, leftoverSeal{volume: v.Subject, node: v.Hold.Node, writer: v.Hold.Writer})
+				writers := v.Hold.Users().Writers
+				for _, writer := range append(slices.Clip(writers), lease.Pod{})[:max(1, len(writers))] {
+					seals = append(seals, leftoverSeal{volume: v.Subject, node: v.Hold.Node, writer: writer})
+				}
 			}
 		}
 		for _, n := range s.Nodes {

@@ -20,10 +20,11 @@ var ErrNoKubernetes = errors.New("this needs Kubernetes, and there is no kubecon
 
 // Client is the internal form of admin.Client, which documents the fields.
 type Client struct {
-	Store    lease.Store
-	Kube     kubernetes.Interface
-	Now      func() time.Time
-	Progress func(string)
+	Store     lease.Store
+	Kube      kubernetes.Interface
+	Now       func() time.Time
+	Progress  func(string)
+	Namespace string
 }
 
 // Snapshot reads every record in the store.
@@ -48,4 +49,6 @@ func (c *Client) Snapshot(ctx context.Context) (records.Snapshot, error) {
 }
 
 // LooksSilent judges a proxy without waiting. It compares the node's clock with ours, so it is only for display.
-func (c *Client) LooksSilent(n lease.Node) bool { return rules.Silent(n, c.Now().Sub(n.RenewedAt)) }
+func (c *Client) LooksSilent(n lease.Node) bool {
+	return n.SeenSilent || rules.Silent(n, c.Now().Sub(n.RenewedAt))
+}

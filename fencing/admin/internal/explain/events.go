@@ -11,12 +11,15 @@ import (
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
 )
 
-// quoteEvents reports the pod's Events until its volumes are mounted. A caller with few rights may see nothing else.
-func (s *podState) quoteEvents(f *finding.List) {
-	mounted := slices.ContainsFunc(s.pod.Status.Conditions, func(c corev1.PodCondition) bool {
+func (s *podState) hasMounts() bool {
+	return slices.ContainsFunc(s.pod.Status.Conditions, func(c corev1.PodCondition) bool {
 		return c.Type == corev1.PodReadyToStartContainers && c.Status == corev1.ConditionTrue
 	})
-	if mounted {
+}
+
+// quoteEvents reports the pod's Events until its volumes are mounted. A caller with few rights may see nothing else.
+func (s *podState) quoteEvents(f *finding.List) {
+	if s.hasMounts() {
 		return
 	}
 	if refusal := s.latestEvent(string(cluster.EventRefused), ""); refusal != nil && !f.Has(finding.Problem) {

@@ -2,6 +2,7 @@
 package explain
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/client"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/finding"
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/objects"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/shell"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 	"github.com/csi-fence/csi-fence/lease"
@@ -54,25 +56,46 @@ func Pod(ctx context.Context, c *client.Client, ref lease.Ref, records RecordPla
 
 func (s *podState) explain() finding.List {
 	var f finding.List
+	stuck := s.pod.DeletionTimestamp == nil && !objects.IsFinished(s.pod) && !s.runs()
 	switch {
 	case s.pod.DeletionTimestamp != nil:
 		s.explainTerminating(&f)
-	case s.pod.Status.Phase == corev1.PodPending:
-		s.explainPending(&f)
-	default:
-		s.explainOwnNode(&f)
-		s.explainContainers(&f)
+	case s.pod.Status.Phase == corev1.PodFailed:
+		f.Add(finding.Problem, "failed", "the pod has failed, and does not start again%s.", finding.Suffix(cmp.Or(s.pod.Status.Message, s.pod.Status.Reason))).
+			AddStep("See how its containers ended:", s.kubectl("describe", "pod", s.pod.Name)...)
+	case stuck:
+		s.explainNotRunning(&f)
+	case s.runs():
+		s.explainRunning(&f)
 	}
 	for _, u := range s.podClaims() {
 		s.explainNotes(&f, u)
 		s.describeVolume(&f, u)
 	}
+	if stuck && !f.Has(finding.Problem) {
+		f.Add(finding.Problem, "cause-unknown", "the pod is not running, and the cause is unknown. It was created %s ago.", elapsed(s.pod.CreationTimestamp.Time, s.now)).
+			AddStep("If it is not about to start, its Events and kubelet's log on its node may say more:", s.kubectl("describe", "pod", s.pod.Name)...)
+	}
 	return f
+}
+
+// runs does not go by the phase alone. That stays Running while containers are stopped, or wait for their volumes after a reboot.
+func (s *podState) runs() bool {
+	stopped := func(c corev1.ContainerStatus) bool {
+		return c.State.Waiting != nil || c.State.Terminated != nil && (c.State.Terminated.ExitCode != 0 || s.pod.Spec.RestartPolicy == corev1.RestartPolicyAlways)
+	}
+	refused := func(u podClaim) bool { return s.ownNote(u.Claim, lease.NoteWaiting) != nil }
+	return s.pod.Status.Phase == corev1.PodRunning && !slices.ContainsFunc(s.pod.Status.ContainerStatuses, stopped) && !slices.ContainsFunc(s.podClaims(), refused)
 }
 
 // isHolder reports whether the volume's hold is the pod's own, or that of its node and shared with it.
 func (s *podState) isHolder(c verdict.Claim) bool {
-	return c.Holder != nil && (c.Holder.Pod.UID == lease.PodUID(s.pod.UID) || c.Policy.Scope == lease.ScopeNode && c.Holder.Node == s.pod.Spec.NodeName)
+	if c.Holder == nil {
+		return false
+	}
+	users := c.Holder.Users()
+	return slices.ContainsFunc(slices.Concat(users.Writers, users.Readers), func(pod lease.Pod) bool { return pod.UID == lease.PodUID(s.pod.UID) }) ||
+		c.Policy.Scope == lease.ScopeNode && c.Holder.Node == s.pod.Spec.NodeName
 }
 
 func (s *podState) describeVolume(f *finding.List, u podClaim) {
@@ -82,8 +105,16 @@ func (s *podState) describeVolume(f *finding.List, u podClaim) {
 		f.Add(finding.Warning, "not-protected", "volume %s is %s: %s.", c.Ref, c.Verdict, c.Why)
 	case slices.ContainsFunc(s.proxies, func(p verdict.Proxy) bool { return p.Windows && p.Node == s.pod.Spec.NodeName }):
 		f.Add(finding.Warning, "not-protected", "volume %s is not fenced on this pod's node: csi-fence does not run on Windows.", c.Ref)
+	case s.isHolder(c) && !c.Holder.Replaced && u.ReadOnly:
+		f.Add(finding.Info, "holds", "this pod reads volume %s, and keeps it on its node.", c.Ref)
 	case s.isHolder(c) && !c.Holder.Replaced:
 		f.Add(finding.Info, "holds", "this pod holds volume %s (%s).", c.Ref, s.tokenAndAge(c))
+	}
+	if c := u.Claim; c.Pending != nil {
+		f.Add(finding.Info, "pending-edit", "volume %s gets scope %s and failover %s once %s.", c.Ref, c.Pending.Scope, c.Pending.Failover, cmp.Or(c.PendingUntil, "it is unmounted"))
+	}
+	if u.Claim.Ignored != "" {
+		f.Add(finding.Warning, "ignored-annotation", "claim %s: %s.", u.Claim.Ref, u.Claim.Ignored)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/finding"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/objects"
@@ -40,10 +41,8 @@ func (s *podState) explainHolder(f *finding.List, u podClaim) {
 		return
 	}
 	held := f.Add(finding.Problem, "held", "volume %s is held by %s (%s).", c.Ref, c.Holder, s.tokenAndAge(c))
-	holder := find(s.pods, func(pod *corev1.Pod) bool { return lease.PodUID(pod.UID) == c.Holder.Pod.UID })
-	stopping := holder != nil && (holder.DeletionTimestamp != nil || objects.IsFinished(holder)) ||
-		holder == nil && len(s.pods) > 0 && c.Holder.Pod.Namespace == s.pod.Namespace
-	switch deployment := s.stuckRollout(holder); {
+	holders, stopping := s.holderPods(c)
+	switch deployment := s.stuckRollout(holders); {
 	case c.Holder.Proxy != verdict.Live:
 		s.explainUnreachableHolder(f, c)
 	case c.Holder.Detaching():
@@ -58,20 +57,63 @@ func (s *podState) explainHolder(f *finding.List, u podClaim) {
 	case stopping:
 		held.AddStep("That pod was told to stop, but its node has not seen it unmounted with no process left. "+
 			"Once its grace period is over, the controller has it sealed, unless a maintenance window is open "+
-			"or a pod there that reads this volume writes another. To have it killed now:", releaseCommand(c)...)
+			"or a pod there that reads this volume writes another. To have it killed now:", finding.ReleaseCommand(c)...)
 	case deployment != nil:
 		f.Add(finding.Problem, "rolling-update", "the rollout of Deployment %s can never finish: RollingUpdate keeps the old pod until this one is ready, and this one waits for the old pod's volume.", deployment.Name).
 			AddStep("Stop the old pod first, now and in later rollouts:", finding.RecreateCommand(deployment.Namespace, deployment.Name)...)
-	case c.Holder.Pod.Name == "":
-		held.AddStep("This pod starts when that node has unmounted it:", "csi-fence", "status", c.Name, "-n", c.Namespace, "--watch")
-	case !u.ReadOnly && objects.MountsOnlyToRead(&s.pod.Spec, u.Name):
-		held.AddStep("This pod sets readOnly only on its volumeMounts, which the CSI driver never sees. Set persistentVolumeClaim.readOnly too" + besideWriter(c) + ".")
 	default:
-		held.AddStep("This pod starts when that one stops. To hand the volume over now:", shell.Kubectl(c.Holder.Pod.Namespace, "delete", "pod", c.Holder.Pod.Name)...)
-		if u.ReadOnly {
-			held.AddStep("This pod only reads, so it could run beside the writer on node " + c.Holder.Node + ". Give it a pod affinity to the writer.")
+		s.adviseWaiter(held, u, holders)
+	}
+}
+
+// holderPods returns those that could be read, and whether every pod of the hold has been told to stop.
+func (s *podState) holderPods(c verdict.Claim) (holders []*corev1.Pod, stopping bool) {
+	users := c.Holder.Users()
+	for i, user := range slices.Concat(users.Writers, users.Readers) {
+		holder := find(s.pods, func(pod *corev1.Pod) bool { return lease.PodUID(pod.UID) == user.UID })
+		if holder != nil {
+			holders = append(holders, holder)
+		}
+		gone := holder == nil && len(s.pods) > 0 && user.Namespace == s.pod.Namespace
+		// A reader does not keep a pod of its own node waiting.
+		if i < len(users.Writers) || c.Holder.Node != s.pod.Spec.NodeName {
+			stopping = (i == 0 || stopping) && (gone || holder != nil && (holder.DeletionTimestamp != nil || objects.IsFinished(holder)))
 		}
 	}
+	return holders, stopping
+}
+
+// adviseWaiter is for a volume whose holder is healthy. It offers to delete a writer only if this pod is its standby.
+func (s *podState) adviseWaiter(held *finding.Finding, u podClaim, holders []*corev1.Pod) {
+	c, users := u.Claim, u.Claim.Holder.Users()
+	onItsNode := "node " + c.Holder.Node + ". Give it a pod affinity to the holder."
+	switch {
+	case len(users.Writers)+len(users.Readers) == 0:
+		held.AddStep("This pod starts when that node has unmounted it:", "csi-fence", "status", c.Name, "-n", c.Namespace, "--watch")
+	case u.ReadOnly:
+		held.AddStep("This pod only reads, so it can run beside the holder on " + onItsNode)
+	case objects.MountsOnlyToRead(&s.pod.Spec, u.Name):
+		held.AddStep("This pod sets readOnly only on its volumeMounts, which the CSI driver never sees. Set persistentVolumeClaim.readOnly too" + besideWriter(c) + ".")
+	case len(users.Writers) == 0:
+		held.AddStep("Nothing writes it, but a reader keeps it on that node. Give the reader a pod affinity to this pod, so that it follows.")
+		for _, reader := range users.Readers {
+			if reader.Name != "" {
+				held.AddStep("To free the volume now, stop the reader:", shell.Kubectl(reader.Namespace, "delete", "pod", reader.Name)...)
+			}
+		}
+	case c.Policy.Scope == lease.ScopeNode && c.Holder.Node != s.pod.Spec.NodeName:
+		held.AddStep("Its scope is node, so this pod can share it only on " + onItsNode)
+	case len(holders) == 1 && haveOneOwner(holders[0], s.pod):
+		held.AddStep("This pod is a standby, and starts when that one stops. To hand the volume over now:", s.kubectl("delete", "pod", holders[0].Name)...)
+	default:
+		held.AddStep("This pod starts when that one stops. If it only reads, as a backup does, set persistentVolumeClaim.readOnly" + besideWriter(c) + ". " +
+			"If it has to write, give it a claim of its own, or plan a stop of the holder's workload.")
+	}
+}
+
+func haveOneOwner(a, b *corev1.Pod) bool {
+	x, y := metav1.GetControllerOfNoCopy(a), metav1.GetControllerOfNoCopy(b)
+	return x != nil && y != nil && x.UID == y.UID
 }
 
 func isReleasing(c verdict.Claim) bool {
@@ -90,23 +132,20 @@ func besideWriter(c verdict.Claim) string {
 	return ", and run it on the writer's node"
 }
 
-// stuckRollout returns the Deployment that will not stop holder until the pod is ready.
-func (s *podState) stuckRollout(holder *corev1.Pod) *appsv1.Deployment {
-	if holder == nil {
-		return nil
-	}
-	old, next := controllerOf(holder, s.replicaSets), controllerOf(s.pod, s.replicaSets)
-	if old == nil || next == nil || old == next {
+// stuckRollout returns the Deployment that will not stop one of the holders until the pod is ready.
+func (s *podState) stuckRollout(holders []*corev1.Pod) *appsv1.Deployment {
+	next := controllerOf(s.pod, s.replicaSets)
+	if next == nil {
 		return nil
 	}
 	deployment := controllerOf(next, s.deployments)
-	if deployment == nil || deployment != controllerOf(old, s.deployments) {
+	if deployment == nil || !objects.RolloutOf(deployment).KeepsOldPod || !slices.ContainsFunc(holders, func(holder *corev1.Pod) bool {
+		old := controllerOf(holder, s.replicaSets)
+		return old != nil && old != next && controllerOf(old, s.deployments) == deployment
+	}) {
 		return nil
 	}
-	if objects.RolloutOf(deployment).KeepsOldPod {
-		return deployment
-	}
-	return nil
+	return deployment
 }
 
 // explainUnreachableHolder lists the evidence that would free a volume whose proxy does not answer.
@@ -114,7 +153,7 @@ func (s *podState) explainUnreachableHolder(f *finding.List, c verdict.Claim) {
 	node := c.Holder.Node
 	if c.Holder.Replaced {
 		f.Add(finding.Problem, "holder-unreachable", "volume %s is held by an earlier proxy of node %s. The one that runs there today has another state directory, and cannot release it.", c.Ref, node).
-			AddStep(finding.CheckEarlierWriter+" Then free the volume:", append(releaseCommand(c), "--node-is-off")...)
+			AddStrandedSteps(c)
 		return
 	}
 	state := map[verdict.ProxyState]string{verdict.Silent: "is silent", verdict.Stopped: "has stopped", verdict.Absent: "has no record"}[c.Holder.Proxy]
@@ -127,25 +166,20 @@ func (s *podState) explainUnreachableHolder(f *finding.List, c verdict.Claim) {
 		lost.AddStep("It has not failed over, because " + c.WhyItStays() + ".").AddStaySteps(*c.Holder)
 	case c.Holder.Detaching():
 		lost.AddStaySteps(*c.Holder)
+	case c.Policy.WhyManual != "":
+		lost.AddStep("It does not fail over by itself, because " + c.Policy.WhyManual.String() + ".")
 	case c.Policy.Failover == lease.FailoverAuto && c.Holder.Proxy == verdict.Silent:
 		lost.AddStep("Its failover is auto: the controller frees it once the node's promise has run out.", "csi-fence", "status", c.Name, "-n", c.Namespace, "--watch")
 	case c.Policy.Failover == lease.FailoverDetach:
 		lost.AddStep("Its failover is detach: the controller frees it once kubelet is silent too, and the driver has detached it.",
 			"csi-fence", "status", c.Name, "-n", c.Namespace, "--watch")
 	}
-	if s.nodes == nil || s.nodes[node] != nil {
-		lost.AddStep("Bring the node and its proxy back. It frees the volume as soon as nothing there has it mounted.")
-	}
-	lost.AddStep("Once the machine is powered off, or cut off from its storage, free the volume and move its pod:", append(releaseCommand(c), "--node-is-off")...)
+	lost.AddStrandedSteps(c)
 	// The taint may be wrong, so it stands in for neither a witness's consent nor the end of a detach.
 	awaitsBetter := c.Holder.Stays != "" && c.Policy.Failover == lease.FailoverAuto || c.Holder.Detaching() && c.Holder.Stays != lease.ObstacleDetachUnproven
 	if s.nodes[node] != nil && !objects.IsReady(s.nodes[node]) && !awaitsBetter {
 		lost.AddStep("Or, once it is off, declare the whole node dead:", "kubectl", "taint", "node", node, corev1.TaintNodeOutOfService+"=nodeshutdown:NoExecute")
 	}
-}
-
-func releaseCommand(c verdict.Claim) []string {
-	return []string{"csi-fence", "release", c.Name, "-n", c.Namespace, "--fencing-token", c.Holder.Token.String(), "--reason", "REASON"}
 }
 
 // nodeProblem returns what is wrong with a node as the end of a sentence, or "" if nothing is known to be.

@@ -19,10 +19,8 @@ func (s *podState) explainNotes(f *finding.List, u podClaim) {
 		here := note.Node == s.pod.Spec.NodeName
 		switch {
 		case note.Kind == lease.NoteTwoWriters:
-			found := f.Add(finding.Problem, "two-writers", "volume %s has two writers: %s on node %s has no token. Neither is killed.", c.Ref, finding.PodText(note.Pod), note.Node)
-			if note.Pod.Name != "" {
-				found.AddStep("Stop one of them, and then check the data:", shell.Kubectl(note.Pod.Namespace, "delete", "pod", note.Pod.Name)...)
-			}
+			f.Add(finding.Problem, "two-writers", "volume %s has two writers: %s on node %s has no token. Neither is killed.", c.Ref, finding.PodText(note.Pod), note.Node).
+				AddSecondWriterStep(note.Pod)
 		case note.Kind == lease.NoteSealed && here:
 			f.Add(finding.Problem, "sealed", "volume %s has been sealed on this pod's node for %s%s.", c.Ref, elapsed(note.Since, s.now), finding.Suffix(note.Detail)).
 				AddStep("A seal that kept a promise ends when the node reaches the store. Any other ends when no pod there uses the volume:", s.kubectl("delete", "pod", s.pod.Name)...)

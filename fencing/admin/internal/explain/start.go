@@ -1,7 +1,10 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
+	slashpath "path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -14,9 +17,10 @@ import (
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 )
 
-func (s *podState) explainPending(f *finding.List) {
+func (s *podState) explainNotRunning(f *finding.List) {
 	s.explainScheduling(f)
 	s.explainOwnNode(f)
+	s.explainDoubleVolumes(f)
 	for _, u := range s.podClaims() {
 		switch {
 		case u.pvc == nil:
@@ -26,9 +30,14 @@ func (s *podState) explainPending(f *finding.List) {
 				AddStep("See what keeps it:", s.kubectl("describe", "pvc", u.Name)...)
 		case u.Claim.PV == "":
 			f.Add(finding.Problem, "unbound", "claim %s is not bound to a volume.", u.Claim.Ref).AddStep("Its Events say why:", s.kubectl("describe", "pvc", u.Name)...)
+		case verdict.IsLost(u.pvc, u.pv):
+			f.Add(finding.Problem, "unbound", "claim %s is lost: PV %s is gone, or bound to another claim.", u.Claim.Ref, u.Claim.PV).
+				AddStep("Its Events say which:", s.kubectl("describe", "pvc", u.Name)...)
+		case s.explainAffinity(f, u) || s.explainMissingDriver(f, u):
+			// The pod could not mount it here if it were free, so its holder is not in the way.
 		default:
-			s.explainAffinity(f, u)
 			s.explainHolder(f, u)
+			s.explainTaken(f, u)
 			s.explainAttachment(f, u)
 			s.explainPath(f, u)
 			s.explainOwnProxy(f, u)
@@ -56,10 +65,37 @@ func (s *podState) explainScheduling(f *finding.List) {
 	}
 }
 
-func (s *podState) explainAffinity(f *finding.List, u podClaim) {
+// explainDoubleVolumes finds a fault of kubelet's: it mounts such a volume under one of its names, and waits for the other.
+func (s *podState) explainDoubleVolumes(f *finding.List) {
+	first := map[string]string{}
+	for _, v := range s.pod.Spec.Volumes {
+		if v.PersistentVolumeClaim == nil {
+			continue
+		}
+		claim := v.PersistentVolumeClaim.ClaimName
+		volume := cmp.Or(string(s.verdicts[claim].Record), claim)
+		if other, double := first[volume]; double && s.verdicts[claim].Driver != "" && !s.hasMounts() {
+			f.Add(finding.Problem, "double-volume", "the pod's volumes %s and %s are one CSI volume. kubelet mounts it once, and waits for the other name for ever.", other, v.Name).
+				AddStep("List it once under volumes, and mount that name twice under volumeMounts.")
+		}
+		first[volume] = cmp.Or(first[volume], v.Name)
+	}
+}
+
+func (s *podState) explainMissingDriver(f *finding.List, u podClaim) (missing bool) {
+	node := s.pod.Spec.NodeName
+	if s.proxies == nil || node == "" || u.Claim.Driver == "" || s.ownProxy(u) != nil || s.nodeProblem(node) != "" {
+		return false
+	}
+	f.Add(finding.Problem, "no-driver", "driver %s is not registered on node %s, so volume %s cannot be mounted there.", u.Claim.Driver, node, u.Claim.Ref).
+		AddLogStep("Run the driver there, or keep the pod off that node. To see whether the driver has a pod there:", node)
+	return true
+}
+
+func (s *podState) explainAffinity(f *finding.List, u podClaim) (excluded bool) {
 	node := s.nodes[s.pod.Spec.NodeName]
 	if u.pv == nil || node == nil || volume.CheckNodeAffinity(u.pv, node.Labels) == nil {
-		return
+		return false
 	}
 	var allowed []string
 	for name, other := range s.nodes {
@@ -74,6 +110,7 @@ func (s *podState) explainAffinity(f *finding.List, u podClaim) {
 	}
 	f.Add(finding.Problem, "node-affinity", "the pod is on node %s, but the node affinity of PV %s allows %s. kubelet will never mount it here.", node.Name, u.pv.Name, where).
 		AddStep("Have the pod scheduled anew. If it lands here again, look for a nodeName in its spec, or for a second scheduler.", s.kubectl("delete", "pod", s.pod.Name)...)
+	return true
 }
 
 func (s *podState) explainAttachment(f *finding.List, u podClaim) {
@@ -104,6 +141,9 @@ func (s *podState) explainAttachment(f *finding.List, u podClaim) {
 // explainPath relies on kubelet's Events, since only the node can see its directories.
 func (s *podState) explainPath(f *finding.List, u podClaim) {
 	path := objects.DirectoryOf(u.pv)
+	if path != "" {
+		path = slashpath.Clean(path)
+	}
 	event := s.latestEvent("FailedMount", path)
 	if path == "" || event == nil {
 		return
@@ -116,22 +156,31 @@ func (s *podState) explainPath(f *finding.List, u podClaim) {
 	case strings.Contains(event.Message, "does not exist"), strings.Contains(event.Message, "no such file"):
 		what = "does not exist"
 	}
-	f.Add(finding.Problem, "path", "path %s of PV %s on node %s %s.", path, u.pv.Name, node, what).
-		AddStep(fmt.Sprintf("On node %s, see what is there, and mount the disk again. kubelet retries within 2 minutes.", node), "findmnt", "--target", path)
-}
-
-func (s *podState) explainOwnProxy(f *finding.List, u podClaim) {
-	for _, p := range s.proxies {
-		if p.Node == s.pod.Spec.NodeName && p.Driver == u.Claim.Driver && (p.State == verdict.Silent || p.State == verdict.Stopped) && s.nodeProblem(p.Node) == "" {
-			f.Add(finding.Problem, "proxy-down", "the proxy of driver %s on this pod's node is %s. No new writer starts while it is down, or cannot reach the store.", p.Driver, p.State).
-				AddLogStep("Find the driver's pod, and read the log of its csi-fence container:", p.Node)
-		}
+	// Only the local driver knows the root that a relative path lies under, and its message has the whole path.
+	if !strings.HasPrefix(path, "/") {
+		path = cmp.Or(regexp.MustCompile(`(/[^"\s]*)?/`+regexp.QuoteMeta(path)).FindString(event.Message), path)
+	}
+	found := f.Add(finding.Problem, "path", "path %s of PV %s on node %s %s.", path, u.pv.Name, node, what)
+	const retries = "and mount the disk again. kubelet retries within 2 minutes."
+	if strings.HasPrefix(path, "/") {
+		found.AddStep(fmt.Sprintf("On node %s, see what is there, %s", node, retries), "findmnt", "--target", path)
+	} else {
+		found.AddStep(fmt.Sprintf("On node %s, see what is at that path below the chart's localDriver.root, %s", node, retries))
 	}
 }
 
 func (s *podState) explainContainers(f *finding.List) {
+	for i, container := range s.pod.Status.InitContainerStatuses {
+		if container.State.Running != nil && i < len(s.pod.Spec.InitContainers) && s.pod.Spec.InitContainers[i].RestartPolicy == nil {
+			f.Add(finding.Problem, "container", "init container %s has not finished.", container.Name).AddStep("See what it does:", s.kubectl("logs", s.pod.Name, "-c", container.Name)...)
+		}
+	}
 	for _, container := range slices.Concat(s.pod.Status.InitContainerStatuses, s.pod.Status.ContainerStatuses) {
 		waiting := container.State.Waiting
+		if ended := container.State.Terminated; ended != nil && ended.ExitCode != 0 {
+			f.Add(finding.Problem, "container", "container %s has ended with exit code %d%s.", container.Name, ended.ExitCode, finding.Suffix(ended.Reason)).
+				AddStep("See why it ended:", s.kubectl("logs", s.pod.Name, "-c", container.Name)...)
+		}
 		if waiting == nil || waiting.Reason == "ContainerCreating" || waiting.Reason == "PodInitializing" {
 			continue
 		}

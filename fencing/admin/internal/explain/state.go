@@ -83,7 +83,7 @@ func readRelated(ctx context.Context, c *client.Client, s *podState) (unseen []s
 	s.claims, s.verdicts = objects.ByName(surveyed.PVCs), map[string]verdict.Claim{}
 	for _, claim := range surveyed.Claims() {
 		if pvc := s.claims[claim.Name]; pvc != nil && pvc.Spec.VolumeName == claim.PV {
-			s.verdicts[claim.Name] = claim
+			s.verdicts[claim.Name] = s.withUsers(claim)
 		}
 	}
 	if s.pvs = surveyed.Facts.PVs; surveyed.Source() == status.FromCluster {
@@ -102,6 +102,26 @@ func readRelated(ctx context.Context, c *client.Client, s *podState) (unseen []s
 	return unseen, nil
 }
 
+// withUsers names the pods of a hold whose record names none, as those of an older proxy do for readers and scope node.
+func (s *podState) withUsers(c verdict.Claim) verdict.Claim {
+	if c.Holder == nil || c.Holder.Pod.UID != "" || c.Holder.Others != nil {
+		return c
+	}
+	var users lease.Users
+	for _, object := range s.pods {
+		if pod := cluster.PodOf(object); pod.Node != c.Holder.Node || object.Status.Phase != corev1.PodRunning || !pod.Uses(c.Ref) {
+			continue
+		} else if !pod.Writes(c.Ref) {
+			users.Readers = append(users.Readers, pod.Pod)
+		} else if c.Policy.Scope == lease.ScopeNode {
+			users.Writers = append(users.Writers, pod.Pod)
+		}
+	}
+	holder := *c.Holder
+	holder.Others, c.Holder = &users, &holder
+	return c
+}
+
 // podClaim is one of the pod's claims.
 type podClaim struct {
 	rules.ClaimUse
@@ -114,6 +134,10 @@ type podClaim struct {
 func (s *podState) podClaims() []podClaim {
 	var uses []podClaim
 	for _, claimUse := range cluster.PodOf(s.pod).Claims {
+		if i := slices.IndexFunc(uses, func(u podClaim) bool { return u.Name == claimUse.Name }); i >= 0 {
+			uses[i].ReadOnly = uses[i].ReadOnly && claimUse.ReadOnly
+			continue
+		}
 		u := podClaim{ClaimUse: claimUse, Claim: s.verdicts[claimUse.Name], pvc: s.claims[claimUse.Name]}
 		u.Claim.Ref = lease.Ref{Namespace: s.pod.Namespace, Name: u.Name}
 		u.pv = find(s.pvs, func(pv *corev1.PersistentVolume) bool { return pv.Name == u.Claim.PV })

@@ -34,7 +34,7 @@ func (s *podState) explainTerminating(f *finding.List) {
 			AddStep("Its Events may say why:", s.kubectl("events", "--for", "pod/"+s.pod.Name)...)
 		for _, u := range s.podClaims() {
 			if s.isHolder(u.Claim) && maySeal(u.Claim) && !isReleasing(u.Claim) {
-				stuck.AddStep("To have the proxy kill it and free volume "+u.Claim.String()+":", releaseCommand(u.Claim)...)
+				stuck.AddStep("To have the proxy kill it and free volume "+u.Claim.String()+":", finding.ReleaseCommand(u.Claim)...)
 			}
 		}
 	}
@@ -66,7 +66,7 @@ func (s *podState) safetyOf(c verdict.Claim) (state string, safe bool) {
 		return fmt.Sprintf("is not safe: it is %s, so nothing keeps a successor from writing beside this pod", c.Verdict), false
 	case s.isHolder(c):
 		return "is safe: this pod still holds it, and a successor waits until there is evidence that this one has stopped", true
-	case c.Holder != nil && c.Holder.Pod.UID != "":
+	case c.Holder != nil && len(c.Holder.Users().Writers) > 0:
 		return "is safe: it is held by " + c.Holder.String(), true
 	default:
 		return "is safe: its token is free", true
@@ -89,12 +89,12 @@ func (s *podState) hasStrandedVolume() bool { return slices.ContainsFunc(s.podCl
 
 func (s *podState) isStranded(u podClaim) bool {
 	// A pod that has yet to start is a waiter, whatever an earlier proxy recorded.
-	waits := s.pod.Status.Phase == corev1.PodPending && s.pod.DeletionTimestamp == nil && s.isBlocked(u)
+	waits := !s.runs() && s.pod.DeletionTimestamp == nil && s.isBlocked(u)
 	return s.isHolder(u.Claim) && u.Claim.Holder.Proxy != verdict.Live && !waits
 }
 
 func (s *podState) explainStranded(f *finding.List) {
-	// A proxy that is down does no harm to a pod that runs on a healthy node.
+	// On a healthy node the remedy is to bring the proxy back, and explainOwnProxy gives it.
 	if s.pod.DeletionTimestamp == nil && s.pod.Status.Phase == corev1.PodRunning && s.nodes != nil && s.nodeProblem(s.pod.Spec.NodeName) == "" {
 		return
 	}

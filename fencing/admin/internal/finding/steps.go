@@ -1,6 +1,7 @@
 package finding
 
 import (
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/shell"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 	"github.com/csi-fence/csi-fence/lease"
 )
@@ -30,7 +31,7 @@ func (f *Finding) AddTaintSteps(p verdict.Proxy) {
 }
 
 // AddStaySteps adds the steps for a volume that should fail over, and has not yet.
-func (f *Finding) AddStaySteps(h verdict.Holder) {
+func (f *Finding) AddStaySteps(h verdict.Holder) *Finding {
 	switch {
 	case h.Stays == lease.ObstacleMaintenance:
 		f.AddStep("It is moved when the window ends. To end it now:", "csi-fence", "maintenance", "stop")
@@ -43,5 +44,31 @@ func (f *Finding) AddStaySteps(h verdict.Holder) {
 	case h.Detaching() && h.Stays != lease.ObstacleDetachUnproven && h.Stays != lease.ObstacleDetachNotBegun:
 		f.AddStep("It is released when the driver has detached it. Do not remove a finalizer: the node may still be writing. "+
 			"Describe its attachment to node "+h.Node+" for the driver's error:", "kubectl", "get", "volumeattachments")
+	}
+	return f
+}
+
+// AddStrandedSteps adds the ways to free a volume whose proxy does not answer.
+func (f *Finding) AddStrandedSteps(c verdict.Claim) {
+	if c.Holder.Replaced {
+		f.AddStep(CheckEarlierWriter+" Then free the volume:", append(ReleaseCommand(c), "--node-is-off")...)
+		return
+	}
+	f.AddStep("Bring the node and its proxy back. It frees the volume as soon as nothing there has it mounted.").
+		AddStep("Once the machine is powered off, or cut off from its storage, free the volume and move its pod:", append(ReleaseCommand(c), "--node-is-off")...)
+}
+
+// ReleaseCommand returns the words of a command that releases a held volume. One with no claim goes with all of its node's.
+func ReleaseCommand(c verdict.Claim) []string {
+	if c.Name == "" {
+		return []string{"csi-fence", "release", "--node", c.Holder.Node, "--reason", "REASON"}
+	}
+	return []string{"csi-fence", "release", c.Name, "-n", c.Namespace, "--fencing-token", c.Holder.Token.String(), "--reason", "REASON"}
+}
+
+// AddSecondWriterStep adds the step for a pod that writes without the token, if its name is known.
+func (f *Finding) AddSecondWriterStep(pod lease.Pod) {
+	if pod.Name != "" {
+		f.AddStep("Stop that pod, and then check the data:", shell.Kubectl(pod.Namespace, "delete", "pod", pod.Name)...)
 	}
 }

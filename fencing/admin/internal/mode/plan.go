@@ -3,6 +3,7 @@ package mode
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 
@@ -10,29 +11,32 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/client"
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/finding"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/objects"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/proxies"
 	"github.com/csi-fence/csi-fence/fencing/internal/cluster"
+	"github.com/csi-fence/csi-fence/fencing/internal/records"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
 // Plan is the internal form of admin.ModePlan, which documents the fields.
 type Plan struct {
-	Observers []string
-	Waiters   []string
-	Doubts    []string
+	Observers  []string
+	Waiters    []string
+	Doubts     []string
+	TwoWriters []string
 }
 
 // NewPlan implements admin.Client.PlanMode.
 func NewPlan(ctx context.Context, c *client.Client, mode lease.Mode, driver string) (Plan, error) {
 	var plan Plan
-	if mode == lease.ModeEnforce {
-		return plan, nil
-	}
 	snapshot, err := c.Snapshot(ctx)
 	if err != nil {
 		return plan, err
+	}
+	if plan.TwoWriters = twoWriters(snapshot, driver, c.LooksSilent); mode == lease.ModeEnforce {
+		return plan, nil
 	}
 	change := modeChange{before: snapshot.Cluster, after: withMode(snapshot.Cluster, mode, driver)}
 	weakened := slices.DeleteFunc(verdict.Latest(snapshot.Nodes, c.LooksSilent), func(n lease.Node) bool { return !change.weakens(n) })
@@ -61,6 +65,22 @@ func NewPlan(ctx context.Context, c *client.Client, mode lease.Mode, driver stri
 	}
 	plan.Waiters = slices.Compact(slices.Sorted(slices.Values(append(reportedWaiters(weakened), blocked...))))
 	return plan, nil
+}
+
+func twoWriters(snapshot records.Snapshot, driver string, silent func(lease.Node) bool) (lines []string) {
+	for _, n := range verdict.Running(snapshot.Nodes, silent) {
+		for _, note := range n.Notes {
+			if note.Kind != lease.NoteTwoWriters || driver != "" && n.Driver != driver {
+				continue
+			}
+			volume := string(note.Volume)
+			if i := slices.IndexFunc(snapshot.Volumes, func(v lease.Volume) bool { return v.Name() == note.Volume }); i >= 0 {
+				volume = snapshot.Volumes[i].Subject.String()
+			}
+			lines = append(lines, fmt.Sprintf("volume %s has two writers: %s on node %s has no token", volume, finding.PodText(note.Pod), n.Node))
+		}
+	}
+	return lines
 }
 
 // modeChange is the cluster's record before and after a change of mode.

@@ -190,7 +190,7 @@ func findReleasable(ctx context.Context, c *client.Client, order Order, plan *Pl
 	case v.Hold != nil:
 		plan.Node = v.Hold.Node
 		return []lease.Volume{v}, nil
-	case v.LastRelease != nil && v.LastRelease.Evidence != lease.EvidenceUnmounted:
+	case v.LastRelease != nil && v.LastRelease.Evidence != lease.EvidenceUnmounted && v.LastRelease.Evidence != lease.EvidenceScopeOff:
 		plan.Node, plan.Freed = v.LastRelease.Node, []lease.Volume{v}
 	}
 	return nil, nil

@@ -29,8 +29,11 @@ func requireSealable(v lease.Volume, proxy lease.Node) error {
 }
 
 func stopInstead(v lease.Volume) string {
-	if writer := v.Hold.Writer; writer.Name != "" {
-		return "Stop the pod instead, and the volume is released once it is unmounted: " + shell.InSentence(shell.Kubectl(writer.Namespace, "delete", "pod", writer.Name)...)
+	switch pods := rules.UsersOf(v.Hold); {
+	case len(pods) == 1 && pods[0].Name != "":
+		return "Stop the pod instead, and the volume is released once it is unmounted: " + shell.InSentence(shell.Kubectl(pods[0].Namespace, "delete", "pod", pods[0].Name)...)
+	case len(pods) > 0:
+		return "Stop its pods instead, and it is released once it is unmounted. It is held by " + rules.Holder(v)
 	}
 	return "Stop the pods that use it on that node instead, and it is released once it is unmounted"
 }

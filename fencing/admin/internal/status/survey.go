@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/client"
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/leader"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/objects"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/proxies"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
@@ -47,6 +48,7 @@ func Read(ctx context.Context, c *client.Client, selection Selection) (*Survey, 
 			group.Go(objects.ListInto(ctx, &s.Facts.CSINodes, c.Kube.StorageV1().CSINodes().List))
 			s.storageErr = group.Wait()
 		})
+		readers.Go(func() { s.Facts.NoController = leader.Look(ctx, c).State.IsDown() })
 		readers.Go(func() { s.Facts.WindowsNodes, s.nodesErr = windowsNodes(ctx, c) })
 	}
 	readers.Wait()
@@ -132,6 +134,9 @@ func (s *Survey) warnings() []string {
 	}
 	if s.recordsErr == nil && len(s.Facts.Records.Nodes) == 0 {
 		warnings = append(warnings, proxies.NoneFound)
+	}
+	if s.Facts.NoController && len(s.Facts.Records.Cluster.Failover) > 0 {
+		warnings = append(warnings, "no controller is running, so nothing fails over")
 	}
 	for _, damage := range s.Facts.Records.Damaged {
 		if damage.Name.Kind() != lease.KindVolume {

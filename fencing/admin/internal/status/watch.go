@@ -3,18 +3,23 @@ package status
 import (
 	"context"
 	"reflect"
+	"slices"
 	"sync"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/informers"
 
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/client"
+	"github.com/csi-fence/csi-fence/fencing/admin/internal/leader"
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/poll"
 	"github.com/csi-fence/csi-fence/fencing/internal/records"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 	"github.com/csi-fence/csi-fence/lease"
 )
+
+const controllerEvery = 5 * time.Second
 
 // Watch implements admin.Client.Watch.
 func Watch(ctx context.Context, c *client.Client, selection Selection, deliver func(Result) error) error {
@@ -43,7 +48,7 @@ func Watch(ctx context.Context, c *client.Client, selection Selection, deliver f
 			}
 		}
 		next := s.result()
-		if changed := changedClaims(last.Claims, next.Claims); len(changed) > 0 {
+		if changed := append(changedClaims(last.Claims, next.Claims), s.departed(last.Claims, next.Claims)...); len(changed) > 0 {
 			if err := deliver(Result{Source: next.Source, Claims: changed}); err != nil {
 				return err
 			}
@@ -71,6 +76,13 @@ func startWatches(ctx context.Context, c *client.Client, s *Survey, watchers *sy
 			return nil
 		})
 	}
+	looked := time.Now()
+	refreshers = append(refreshers, func() error {
+		if time.Since(looked) >= controllerEvery {
+			s.Facts.NoController, looked = leader.Look(ctx, c).State.IsDown(), time.Now()
+		}
+		return nil
+	})
 	if s.PVCsErr == nil {
 		factory := informers.NewSharedInformerFactoryWithOptions(c.Kube, 0,
 			informers.WithNamespace(s.selection.Namespace), informers.WithTweakListOptions(s.selection.narrow))
@@ -109,4 +121,25 @@ func changedClaims(before, after []verdict.Claim) []verdict.Claim {
 		}
 	}
 	return changed
+}
+
+// departed returns a last word on each claim that is no longer among those selected.
+func (s *Survey) departed(before, after []verdict.Claim) (gone []verdict.Claim) {
+	names, records := map[lease.Ref]bool{}, map[lease.Name]bool{}
+	for _, c := range after {
+		names[c.Ref], records[c.Record] = c.Name != "", c.Record != ""
+	}
+	for _, c := range before {
+		if names[c.Ref] || c.Name == "" && records[c.Record] {
+			continue
+		}
+		last := verdict.Claim{Ref: c.Ref, PV: c.PV, Driver: c.Driver, VolumeID: c.VolumeID, Record: c.Record, Verdict: verdict.Unknown, Why: "deleted", Deleted: true}
+		if slices.ContainsFunc(s.PVCs, func(pvc *corev1.PersistentVolumeClaim) bool {
+			return pvc.Namespace == c.Namespace && pvc.Name == c.Name
+		}) {
+			last.Why, last.Deleted = "no longer on node "+s.selection.Node, false
+		}
+		gone = append(gone, last)
+	}
+	return gone
 }

@@ -4,6 +4,7 @@ metadata: {name: pg}
 spec:
   strategy: {type: Recreate}
   template:
+    metadata: {labels: {app: pg}}
     spec:
       containers: [{name: main, image: "postgres:17", volumeMounts: [{name: data, mountPath: /data}]}]
       volumes: [{name: data, persistentVolumeClaim: {claimName: pg}}]
@@ -16,6 +17,9 @@ spec:
     spec:
       template:
         spec:
+          affinity:
+            podAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution: [{topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: pg}}}]
           containers: [{name: main, image: "app", volumeMounts: [{name: data, mountPath: /data}]}]
           volumes: [{name: data, persistentVolumeClaim: {claimName: pg, readOnly: true}}]
 ---

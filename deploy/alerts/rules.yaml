@@ -58,7 +58,7 @@ groups:
           summary: A volume has been {{ $labels.kind }} for 10 minutes.
           runbook: docs/alerts.md#csifencereleasestuck
       - alert: CSIFenceVolumeTaken
-        expr: sum by (evidence) (increase(csi_fence_releases_total{evidence!="unmounted"}[15m])) > 0
+        expr: sum by (evidence) (increase(csi_fence_releases_total{evidence!~"unmounted|scope-off"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: A volume was taken from its node, on the evidence {{ $labels.evidence }}.

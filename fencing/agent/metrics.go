@@ -40,7 +40,7 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 		refusals: counters("csi_fence_refusals_total", "Calls that were refused.", "reason", string(fencing.Held), string(fencing.SecondTarget),
 			string(fencing.Sealed), string(fencing.Unavailable), string(fencing.Damaged), string(fencing.DriverLied), string(fencing.Invalid)),
 		releases: counters("csi_fence_releases_total", "Tokens that were released.", "evidence",
-			string(lease.EvidenceUnmounted), string(lease.EvidenceSealed), string(lease.EvidenceOperator)),
+			string(lease.EvidenceUnmounted), string(lease.EvidenceSealed), string(lease.EvidenceOperator), string(lease.EvidenceScopeOff)),
 		seals: counters("csi_fence_seals_total", "Volumes whose writers were stopped.", "cause",
 			string(rules.SealPromise), string(rules.SealAsked), string(rules.SealLost)),
 		waitSeconds: factory.NewHistogram(prometheus.HistogramOpts{

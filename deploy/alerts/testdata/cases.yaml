@@ -121,6 +121,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'csi_fence_releases_total{evidence="unmounted"}', values: 0+1x5}
+      - {series: 'csi_fence_releases_total{evidence="scope-off"}', values: 0+1x5}
       - {series: 'csi_fence_releases_total{evidence="declared-dead"}', values: 0 0 0 1}
     alert_rule_test:
       - {alertname: CSIFenceVolumeTaken, eval_time: 2m}

@@ -23,6 +23,12 @@ func TestSimulatedWritersAreServedInAboutTheirOrder(t *testing.T) {
 	}
 }
 
+func TestSimulatedTurnsOutlastAnErraticDriver(t *testing.T) {
+	if reached := explore(t, sim.TurnsWithAnErraticDriver, 10*scriptedSchedules); reached[sim.Restaged] == 0 {
+		t.Errorf("no stage was replayed: %v", reached)
+	}
+}
+
 func TestSimulatedReplacementGoesBeforeAWaitingReader(t *testing.T) {
 	wantOnly(t, explore(t, sim.ReaderWaitsElsewhere, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
 }

@@ -31,6 +31,27 @@ func TenReplicas(w *world, d *dice) {
 	}
 }
 
+// TurnsWithAnErraticDriver has replayed stages fail and hang while other pods of the node publish.
+func TurnsWithAnErraticDriver(w *world, d *dice) {
+	const length = 5 * time.Minute
+	w.takesTurns = true
+	v := w.addVolume(filesystem, true, lease.ScopePod, lease.FailoverManual)
+	for range 6 {
+		w.addWorkload("ReplicaSet", use{volume: v})
+	}
+	w.start(d, 2, promise(4, 2))
+	w.awaitWriter(v, nil)
+	for _, n := range w.nodes {
+		w.inflict(erraticDriver, n, length)
+	}
+	for i := 0; i < 30 && w.outcome.Violation == ""; i++ {
+		w.sleep(length / 30)
+		if writer := w.writer(v); writer != nil {
+			w.deletePod(writer.pod, "a user")
+		}
+	}
+}
+
 // ReaderWaitsElsewhere restarts a database while a backup waits on another node. The backup gets its turn when the database is gone.
 func ReaderWaitsElsewhere(w *world, d *dice) {
 	w.takesTurns = true

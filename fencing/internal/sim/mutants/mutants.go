@@ -83,7 +83,7 @@ var mutants = []mutant{
 	{name: "auto-in-record-first", test: withEdits, edits: []edit{{policyEdit, "if wanted.Failover == lease.FailoverAuto {", "if false {"}}},
 	{name: "manual-in-entry-first", test: withEdits, edits: []edit{{policyEdit, "if wanted.Failover == lease.FailoverAuto {", "if true {"}}},
 	{name: "narrow-under-two-writers", test: withEdits, edits: []edit{{policyEdit, " && writers > 1", " && writers < 0"}}},
-	{name: "replay-unblocks-early", violation: "%s is published", test: withEdits, edits: []edit{{gate, "if want.Replayed {", "if false {"}}},
+	{name: "replay-unblocks-early", violation: "%s is published", test: "TestSimulatedTurnsOutlastAnErraticDriver", edits: []edit{{gate, "if want.Replayed {", "if false {"}}},
 
 	{name: "detach-ignores-kubelet", violation: stopped, test: underDetach, edits: []edit{
 		{"fencing/internal/control/detach.go", "&& current == h.kubelet", "&& (current == h.kubelet || true)"},

@@ -35,8 +35,9 @@ func TestEveryAlertHasACaseAndARunbook(t *testing.T) {
 
 // promtool would pass a rule on a metric that nothing exports.
 func TestEveryMetricInARuleOrTheDocsIsExported(t *testing.T) {
-	code := read(t, "../../fencing/agent/metrics.go") + read(t, "../../fencing/internal/control/metrics.go")
-	for _, metric := range regexp.MustCompile(`csi_fence_\w+`).FindAllString(read(t, "rules.yaml")+read(t, "../../docs/alerts.md"), -1) {
+	code := read(t, "../../fencing/agent/metrics.go") + read(t, "../../fencing/internal/control/metrics.go") +
+		read(t, "../../fencing/internal/mirror/metrics.go")
+	for _, metric := range regexp.MustCompile(`csi_fence_\w+`).FindAllString(read(t, "rules.yaml")+read(t, "../chart/files/dashboard.json")+read(t, "../../docs/alerts.md"), -1) {
 		if !strings.Contains(code, `"`+metric+`"`) {
 			t.Errorf("nothing exports %s", metric)
 		}

@@ -78,6 +78,22 @@ localDriver:
   resources:
     requests: {cpu: 5m, memory: 32Mi}
 
+# For the Prometheus Operator and Grafana. See docs/alerts.md.
+monitoring:
+  # Scrapes the controller, and the proxies that have a metricsPort.
+  podMonitor: false
+  prometheusRule: false
+  # A ConfigMap with the label grafana_dashboard, which Grafana's sidecar loads.
+  dashboard: false
+  # Labels for all three, such as the one by which your Prometheus selects them.
+  labels: {}
+
+# `helm test` runs csi-fence drill on a scratch claim of this class.
+drill:
+  storageClass: ""
+  # Further flags: --detach, or --yes to seal on a node that runs other work, which taints it for some seconds.
+  args: []
+
 # Render the Namespace, with the Pod Security level that its pods need. Uninstalling keeps it.
 manageNamespace: false
 

@@ -70,12 +70,16 @@ func Run(ctx context.Context, config Config) error {
 		WallClock:   time.Now, Log: config.Log, Metrics: config.Metrics,
 	})
 	tasks.Go(func() { engine.Run(ctx) })
+	coverage := &mirror.Coverage{}
+	if config.Metrics != nil {
+		config.Metrics.MustRegister(coverage)
+	}
 
 	return elect(ctx, config, func(term context.Context) {
 		config.Log.Info("leading")
 		terms.Add(1)
 		context.AfterFunc(term, func() { terms.Add(-1) })
-		mirror.Run(term, config.Kubernetes, watched.factory, &engine.Records, config.Log)
+		mirror.Run(term, config.Kubernetes, watched.factory, &engine.Records, coverage, config.Log)
 	})
 }
 

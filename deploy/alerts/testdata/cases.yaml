@@ -133,6 +133,47 @@ tests:
               summary: A volume was taken from its node, on the evidence declared-dead.
               runbook: docs/alerts.md#csifencevolumetaken
 
+  - name: a driver that was wrapped is missed, also under a new leader, and one that never was is not
+    interval: 1m
+    input_series:
+      - {series: 'csi_fence_wrapped_nodes{driver="disk",instance="a"}', values: 2 2 stale}
+      - {series: 'csi_fence_wrapped_nodes{driver="disk",instance="b"}', values: _ _ 0x20}
+      - {series: 'csi_fence_unwrapped_nodes{driver="disk",instance="b"}', values: _ _ 2x20}
+      - {series: 'csi_fence_wrapped_nodes{driver="secrets",instance="b"}', values: _ _ 0x20}
+      - {series: 'csi_fence_unwrapped_nodes{driver="secrets",instance="b"}', values: _ _ 2x20}
+    alert_rule_test:
+      - {alertname: CSIFenceDriverUnwrapped, eval_time: 6m}
+      - alertname: CSIFenceDriverUnwrapped
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, driver: disk}
+            exp_annotations:
+              summary: Driver disk runs without the proxy on some nodes, so a second writer can mount its volumes.
+              runbook: docs/alerts.md#csifencedriverunwrapped
+      - {alertname: CSIFenceNothingWrapped, eval_time: 16m}
+      - alertname: CSIFenceNothingWrapped
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: csi-fence is installed and wraps no driver, so it protects nothing.
+              runbook: docs/alerts.md#csifencenothingwrapped
+
+  - name: only a claim that was protected can lose its protection
+    interval: 1m
+    input_series:
+      - {series: 'csi_fence_claim_protected{claim="db/data",driver="disk"}', values: 1 0x15}
+      - {series: 'csi_fence_claim_protected{claim="web/shared",driver="disk"}', values: 0x16}
+    alert_rule_test:
+      - {alertname: CSIFenceProtectionLost, eval_time: 10m}
+      - alertname: CSIFenceProtectionLost
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, claim: db/data}
+            exp_annotations:
+              summary: Claim db/data was protected, and no longer is.
+              runbook: docs/alerts.md#csifenceprotectionlost
+
   - name: a standby alone is no controller
     interval: 1m
     input_series:

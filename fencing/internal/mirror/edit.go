@@ -58,14 +58,11 @@ func Removal(claims []*corev1.PersistentVolumeClaim, pods []*corev1.Pod) (edits 
 }
 
 // reflection returns the edits that bring the mirror up to date. Pods come first, since programs read theirs.
-func reflection(judge *verdict.Judge, claims []*corev1.PersistentVolumeClaim, pods []*corev1.Pod) (edits []Edit, err error) {
+func reflection(claims []*corev1.PersistentVolumeClaim, verdicts []verdict.Claim, pods []*corev1.Pod) (edits []Edit, err error) {
 	var onClaims []Edit
 	held := map[lease.Ref]verdict.Claim{}
-	for _, claim := range claims {
-		if claim.Spec.VolumeName == "" {
-			continue
-		}
-		judged := judge.Claim(claim)
+	for i, claim := range claims {
+		judged := verdicts[i]
 		if judged.Holder != nil {
 			held[judged.Ref] = judged
 		}

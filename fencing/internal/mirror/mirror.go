@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/informers"
@@ -33,6 +34,7 @@ type mirror struct {
 	client      kubernetes.Interface
 	log         *slog.Logger
 	cache       *records.Cache
+	coverage    *Coverage
 	claims      corelisters.PersistentVolumeClaimLister
 	pods        corelisters.PodLister
 	readStorage func(*verdict.Facts) error
@@ -48,9 +50,10 @@ type attempt struct {
 }
 
 // Run keeps the mirror up to date until ctx ends. It writes only what has changed.
-func Run(ctx context.Context, client kubernetes.Interface, factory informers.SharedInformerFactory, cache *records.Cache, log *slog.Logger) {
+func Run(ctx context.Context, client kubernetes.Interface, factory informers.SharedInformerFactory, cache *records.Cache, coverage *Coverage, log *slog.Logger) {
+	defer coverage.latest.Store(nil)
 	m := &mirror{
-		client: client, log: log, cache: cache, readStorage: verdict.StorageFrom(factory), readWindows: verdict.WindowsFrom(factory),
+		client: client, log: log, cache: cache, coverage: coverage, readStorage: verdict.StorageFrom(factory), readWindows: verdict.WindowsFrom(factory),
 		claims: factory.Core().V1().PersistentVolumeClaims().Lister(), pods: factory.Core().V1().Pods().Lister(),
 	}
 	factory.Start(ctx.Done())
@@ -83,10 +86,6 @@ func (m *mirror) plan(now time.Time) ([]Edit, error) {
 	if err := errors.Join(claimsErr, podsErr, m.readStorage(&facts), m.readWindows(&facts)); err != nil {
 		return nil, err
 	}
-	if len(snapshot.Nodes) == 0 {
-		// Nothing is wrapped. This is also what lets a cleanup last while the controller still runs.
-		return Removal(claims, pods), nil
-	}
 	m.heartbeats.Observe(snapshot.Nodes, now, now)
 	facts.Records.Nodes = slices.Clone(snapshot.Nodes)
 	for i, n := range facts.Records.Nodes {
@@ -95,7 +94,17 @@ func (m *mirror) plan(now time.Time) ([]Edit, error) {
 			facts.Records.Nodes[i] = n
 		}
 	}
-	return reflection(verdict.NewJudge(facts), claims, pods)
+	judge, bound := verdict.NewJudge(facts), slices.DeleteFunc(slices.Clone(claims), func(c *corev1.PersistentVolumeClaim) bool { return c.Spec.VolumeName == "" })
+	verdicts := make([]verdict.Claim, len(bound))
+	for i, claim := range bound {
+		verdicts[i] = judge.Claim(claim)
+	}
+	m.coverage.latest.Store(&covered{claims: verdicts, proxies: judge.Proxies()})
+	if len(snapshot.Nodes) == 0 {
+		// Nothing is wrapped. This is also what lets a cleanup last while the controller still runs.
+		return Removal(claims, pods), nil
+	}
+	return reflection(bound, verdicts, pods)
 }
 
 // apply makes one batch of the edits, and reports whether more are due.

@@ -116,7 +116,7 @@ func TestTheMirrorFollowsTheRecordsAndWritesOnlyChanges(t *testing.T) {
 	var cache records.Cache
 	running.Go(func() { cache.Run(ctx, store, func() {}, func(error) {}) })
 	running.Go(func() {
-		Run(ctx, client, informers.NewSharedInformerFactory(client, 0), &cache, slog.New(slog.DiscardHandler))
+		Run(ctx, client, informers.NewSharedInformerFactory(client, 0), &cache, &Coverage{}, slog.New(slog.DiscardHandler))
 	})
 	await("1", [4]string{"1"})
 

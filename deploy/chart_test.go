@@ -101,6 +101,10 @@ func TestOnARealAPIServer(t *testing.T) {
 			t.Errorf("got\n%s", text)
 		}
 	})
+	t.Run("helm test's objects are valid, and values from before it existed still render", func(t *testing.T) {
+		c.accepts(t, must(render(image, "--set", "drill.storageClass=fast,drill.args={--detach},monitoring.dashboard=true,monitoring.labels.release=metrics")))
+		must(render(image, "--set", "drill=null,monitoring=null"))
+	})
 	t.Run("inject's output is valid", func(t *testing.T) {
 		for _, path := range must(filepath.Glob("inject/testdata/*.yaml")) {
 			c.accepts(t, injected(path))

@@ -189,7 +189,7 @@ func (o *onCallScript) finalizerOnFinishedPod(t *scenario) {
 	v.awaitFree(t)
 	t.await(o.removed)
 
-	o.follow(t, o.awaitFinding(t, []string{"explain", old.Pod}, "finalizer", operatorFinalizer, "is safe: its token is free").Next...)
+	o.follow(t, o.awaitFinding(t, []string{"explain", old.Pod}, "finalizer", operatorFinalizer, "cannot get two writers if you remove the finalizer: its token is free").Next...)
 	v.judge(t, old, v.awaitWriter(t, old))
 }
 

@@ -27,6 +27,8 @@ type Cluster struct {
 	Next map[Name]string `json:"next,omitempty"`
 	// Edited names held volumes whose annotations have changed, so that their holders read them again.
 	Edited []Name `json:"edited,omitempty"`
+	// Orders are the last ones that operators gave, oldest first. They are for people to read.
+	Orders []Order `json:"orders,omitempty"`
 }
 
 // Maintenance is a window in which no node promises and the controller asks for no seal.

@@ -37,6 +37,8 @@ type Node struct {
 	Stopped bool `json:"stopped,omitempty"`
 	// Watchdog is whether the proxy was given one.
 	Watchdog bool `json:"watchdog,omitempty"`
+	// Virtual marks a node that says it is a virtual machine. It is for people to read.
+	Virtual bool `json:"virtual,omitempty"`
 	// CannotSeal marks a node that cannot freeze and kill pods. Its proxy turns down a request to seal.
 	CannotSeal bool `json:"cannotSeal,omitempty"`
 	// AppliesEdits marks a proxy that changes the policy of a volume while it holds it.

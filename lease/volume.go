@@ -92,6 +92,7 @@ type Volume struct {
 	// Hold is nil while the volume is free.
 	Hold        *Hold    `json:"hold,omitempty"`
 	LastRelease *Release `json:"lastRelease,omitempty"`
+	History     *History `json:"history,omitempty"`
 }
 
 // Hold is one node's exclusive right to mount a volume.
@@ -145,8 +146,10 @@ type Release struct {
 	Writer  Pod       `json:"writer,omitzero"`
 	Others  *Users    `json:"others,omitempty"`
 	// Shared is that of the policy under which the token was held.
-	Shared bool      `json:"shared,omitempty"`
-	At     time.Time `json:"at"`
+	Shared bool `json:"shared,omitempty"`
+	// Since is when the token was handed out. An older csi-fence leaves it out.
+	Since time.Time `json:"since,omitzero"`
+	At    time.Time `json:"at"`
 }
 
 // HeldBy reports whether the proxy with this journal has the hold.
@@ -159,9 +162,10 @@ func (v Volume) Detaching() bool {
 
 // Released returns the held volume v, freed on these grounds.
 func (v Volume) Released(grounds Grounds, now time.Time) Volume {
+	v.History = v.History.with(v.LastRelease)
 	v.LastRelease = &Release{
 		Grounds: grounds, Token: v.Token, Node: v.Hold.Node, Journal: v.Hold.Journal, Writer: v.Hold.Writer, Others: v.Hold.Others,
-		Shared: v.Hold.Policy.Shared, At: now.UTC(),
+		Shared: v.Hold.Policy.Shared, Since: v.Hold.Since, At: now.UTC(),
 	}
 	v.Hold = nil
 	v.Sequence++

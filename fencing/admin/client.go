@@ -24,6 +24,8 @@ type Client struct {
 	Progress func(string)
 	// Namespace is the controller's. Without it, telling whether one runs takes the right to list Leases in all namespaces.
 	Namespace string
+	// By and Reason go into the history with each change of mode or maintenance. By is used where Kubernetes does not say who the caller is.
+	By, Reason string
 }
 
 // shared returns c as the type that the internal packages take. Each command is carried out by one of them.

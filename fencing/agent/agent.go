@@ -116,11 +116,12 @@ func New(ctx context.Context, config Config) (*Agent, error) {
 	if err != nil {
 		return nil, err
 	}
+	machine := host.New(host.Config{
+		KubeletDir: config.KubeletDir, CgroupRoot: config.CgroupRoot, Proc: config.HostProc, SealDir: config.SealDir, Watchdog: config.Watchdog,
+	})
 	a, err := newAgent(config, ports{
 		store: config.Store, journal: state, driver: csiDriver{config.Driver}, cluster: noCluster{config.Defaults}, listen: listenUDP, wallClock: time.Now,
-		machine: host.New(host.Config{
-			KubeletDir: config.KubeletDir, CgroupRoot: config.CgroupRoot, Proc: config.HostProc, SealDir: config.SealDir, Watchdog: config.Watchdog,
-		}),
+		machine: machine, virtual: machine.IsVirtual(),
 	})
 	if err != nil {
 		return nil, errors.Join(err, state.Close())

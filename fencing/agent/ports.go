@@ -17,6 +17,7 @@ import (
 
 // ports are all of the agent's I/O. The simulation supplies its own.
 type ports struct {
+	virtual   bool
 	store     lease.Store
 	journal   journalPort
 	machine   machinePort

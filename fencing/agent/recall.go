@@ -42,7 +42,7 @@ func (a *Agent) readJournal() (r recalled, err error) {
 
 func (a *Agent) promiseConfig() promise.Config {
 	c := a.config
-	return promise.Config{Key: a.key, Pod: c.Pod, Version: c.Version, Mode: c.Mode, Defaults: c.Defaults, Terms: c.Promise, HeartbeatInterval: c.HeartbeatInterval}
+	return promise.Config{Key: a.key, Pod: c.Pod, Version: c.Version, Virtual: a.virtual, Mode: c.Mode, Defaults: c.Defaults, Terms: c.Promise, HeartbeatInterval: c.HeartbeatInterval}
 }
 
 // startMachines gives the promise its first step only when every volume is known, or it could feed the watchdog too soon.

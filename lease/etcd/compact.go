@@ -68,11 +68,24 @@ func (s *Store) compact(ctx context.Context, policy retention) (int64, error) {
 	case !errors.Is(err, errNotOurs) && !errors.Is(err, rpctypes.ErrPermissionDenied):
 		return 0, err
 	}
-	if long, err := s.remembers(ctx, latest-policy.warnAt); err != nil || !long {
+	if long, err := s.keepsMoreThan(ctx, policy.warnAt); err != nil || !long {
 		return 0, err
 	}
 	return 0, fmt.Errorf("etcd keeps more than %d old revisions, and will refuse all writes once it is full: "+
 		"start its members with --auto-compaction-retention=1h (%w)", policy.warnAt, errNotOurs)
+}
+
+// Uncompacted reports whether etcd keeps so many old revisions that nobody seems to compact it.
+func (s *Store) Uncompacted(ctx context.Context) (bool, error) {
+	return s.keepsMoreThan(ctx, defaultRetention.warnAt)
+}
+
+func (s *Store) keepsMoreThan(ctx context.Context, revisions int64) (bool, error) {
+	now, err := s.get(ctx, string(s.keys), clientv3.WithCountOnly())
+	if err != nil {
+		return false, err
+	}
+	return s.remembers(ctx, now.Header.Revision-revisions)
 }
 
 func (s *Store) remembers(ctx context.Context, revision int64) (bool, error) {

@@ -20,7 +20,7 @@ func newCheckCommand() *cobra.Command {
 
 It is not safe with an unwrapped, silent or unreachable node, a controller that has stopped, two writers,
 or a release or failover under way.
-A waiting pod or a Windows node is only a warning. It takes one heartbeat to see every proxy alive.
+A waiting pod or a Windows node is only a warning. The command waits for one heartbeat from every proxy.
 
 Exit codes: 0 safe, 1 not safe, 2 could not tell.`,
 		Example: `  csi-fence check

@@ -10,10 +10,10 @@ func newCleanupCommand() *cobra.Command {
 	var o operatorOptions
 	cmd := &cobra.Command{
 		Use:   "cleanup",
-		Short: "Remove csi-fence's records, finalizers, taints and annotations, once nothing is wrapped",
+		Short: "Remove csi-fence's records, finalizers, taints and annotations, after the proxy is gone from every driver",
 		Long: `Remove csi-fence's records, finalizers, taints and annotations, once nothing is wrapped.
 
-It refuses while any pod has the sidecar or any proxy's heartbeat moves. It is safe to repeat.
+It refuses while any pod has the sidecar or any proxy still sends heartbeats. It is safe to repeat.
 It first names the pods that a proxy may have left sealed, and says how to get them running.
 The scope and failover annotations that people wrote stay.`,
 		Example: "  csi-fence cleanup",

@@ -22,7 +22,7 @@ func newControllerCommand() *cobra.Command {
 	var o controllerOptions
 	cmd := &cobra.Command{
 		Use:   "controller",
-		Short: "Release the volumes of lost nodes on evidence, move their pods, and inject the sidecar",
+		Short: "Release the volumes of lost nodes when that is safe, move their pods, and add the proxy to drivers",
 		Example: `  # The chart runs two. One leads, and both serve the webhook
   csi-fence controller --lease-namespace csi-fence-system`,
 		Args: cobra.NoArgs,

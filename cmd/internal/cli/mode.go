@@ -3,11 +3,15 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"io"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/csi-fence/csi-fence/fencing/admin"
 	"github.com/csi-fence/csi-fence/lease"
 )
 
@@ -24,15 +28,18 @@ func newModeCommand() *cobra.Command {
 		Short: "Switch the proxies between enforcing and only observing, with no restart",
 		Long: `Switch the proxies between enforcing and only observing, with no restart.
 
-In observe mode a proxy refuses nothing and stops nothing, so a second writer gets in.
+In observe mode a proxy lets a second writer in, and stops no writer.
 The mode overrides each proxy's --mode until "default" removes it.
 
 Before any proxy stops enforcing, it lists the pods that would then mount beside a holder, and asks.`,
 		Example: `  # The emergency exit: let every pod mount
-  csi-fence mode observe
+  csi-fence mode observe --reason "incident 42"
 
   # Enforce for one driver
-  csi-fence mode enforce --driver driver.longhorn.io`,
+  csi-fence mode enforce --driver driver.longhorn.io
+
+  # Change nothing
+  csi-fence mode status`,
 		Args:      cobra.ExactArgs(1),
 		ValidArgs: []string{string(lease.ModeEnforce), string(lease.ModeObserve), noOverride},
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -59,10 +66,55 @@ Before any proxy stops enforcing, it lists the pods that would then mount beside
 		},
 	}
 	o.addFlags(cmd)
+	o.reason.addFlag(cmd)
+	cmd.AddCommand(newModeStatusCommand())
 	cmd.Flags().StringVar(&driver, "driver", "", "only this CSI driver; without it, all drivers, whatever was set for one")
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
 	addTimeoutFlag(cmd, &limit, "every proxy to report the mode")
 	return cmd
+}
+
+func newModeStatusCommand() *cobra.Command {
+	var o operatorOptions
+	cmd := &cobra.Command{
+		Use:     "status",
+		Short:   "Show each driver's mode, and change nothing",
+		Example: "  csi-fence mode status",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			cluster, proxies, err := o.readSettings(cmd)
+			if err != nil {
+				return err
+			}
+			err = writeModes(cmd.OutOrStdout(), cluster, proxies)
+			writeLastOrder(cmd.OutOrStdout(), cluster, "mode")
+			return err
+		},
+	}
+	o.addFlags(cmd)
+	return cmd
+}
+
+func writeModes(w io.Writer, cluster lease.Cluster, proxies []admin.Proxy) error {
+	// An unwrapped node has no mode.
+	nodes := map[string]map[lease.Mode]int{}
+	for _, p := range proxies {
+		if nodes[p.Driver] == nil {
+			nodes[p.Driver] = map[lease.Mode]int{}
+		}
+		if !p.Wrapped {
+			p.Mode = ""
+		}
+		nodes[p.Driver][p.Mode]++
+	}
+	count := func(title string, mode lease.Mode) column[string] {
+		return column[string]{title: title, text: func(driver string) string { return counted(nodes[driver][mode], "node") }}
+	}
+	return newTable(
+		column[string]{title: "DRIVER", text: func(driver string) string { return driver }},
+		column[string]{title: "OVERRIDE", text: func(driver string) string { return string(cluster.ModeFor(driver)) }},
+		count("ENFORCING", lease.ModeEnforce), count("OBSERVING", lease.ModeObserve), count("NOT-WRAPPED", ""),
+	).write(w, slices.Sorted(maps.Keys(nodes)))
 }
 
 // confirmMode warns of what would weaken the fence, and asks.

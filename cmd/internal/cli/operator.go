@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"sync"
 	"time"
 
@@ -27,6 +28,7 @@ type operatorOptions struct {
 	overrides     clientcmd.ConfigOverrides
 	allNamespaces bool
 	timeout       time.Duration
+	reason        reasonFlag
 	// watches lifts the timeout from Kubernetes' requests, since it would cut each watch short.
 	watches bool
 }
@@ -69,7 +71,9 @@ type operator struct {
 }
 
 func (o *operatorOptions) connect(cmd *cobra.Command) (*operator, error) {
-	op := &operator{Client: &admin.Client{Now: wallClock, Progress: progressTo(cmd.ErrOrStderr()), Namespace: o.store.namespace}, namespace: o.overrides.Context.Namespace}
+	op := &operator{namespace: o.overrides.Context.Namespace, Client: &admin.Client{
+		Now: wallClock, Progress: progressTo(cmd.ErrOrStderr()), Namespace: o.store.namespace, By: os.Getenv("USER"), Reason: string(o.reason),
+	}}
 	loader := o.clientConfig()
 	config, err := loader.ClientConfig()
 	switch {

@@ -44,6 +44,8 @@ func TestOperatorCommands(t *testing.T) {
 		{"AFilesystemThatStaysOpenIsExplained", kubeOnly, aFilesystemThatStaysOpenIsExplained},
 		{"ANodeThatStaysTaintedIsExplained", kubeOnly, aNodeThatStaysTaintedIsExplained},
 		{"ModeAndMaintenanceWaitForEveryProxy", both, modeAndMaintenanceWaitForEveryProxy},
+		{"HistoryOutlivesRestarts", both, historyOutlivesRestarts},
+		{"ASupportBundleHasNothingSecret", kubeOnly, aSupportBundleHasNothingSecret},
 		{"CleanupLeavesNothing", both, cleanupLeavesNothing},
 		{"CleanupNamesThePodsThatAreLeftSealed", both, cleanupNamesThePodsThatAreLeftSealed},
 		{"ADeletedNamespaceComesBackWithItsRecords", kubeOnly, aDeletedNamespaceComesBackWithItsRecords},

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -33,11 +32,11 @@ func newReleaseCommand() *cobra.Command {
 		Short: "Take a volume, or all of a node's, from the holder and move the workload",
 		Long: `Take a volume, or all of a node's, from the holder and move the workload.
 
-A live node is asked to seal: its proxy kills the writer and then releases the volume.
-A node that does not answer can do no such thing, so it needs --node-is-off. That is your word that the machine
-is powered off or cut off from its storage. If it still writes, the volume gets two writers.
+If the node answers, its proxy seals the volume: it kills the writer, flushes, and then releases the volume.
+If the node does not answer, you must pass --node-is-off. Do that only if the machine is powered off or cut off
+from its storage. csi-fence cannot verify this. If the node still writes, the volume gets two writers.
 
-It shows what it will do, and asks. A request to seal outlives this command: Ctrl-C and --timeout end only the wait.
+It shows what it will do, and asks. A request to seal stays after this command has ended: Ctrl-C and --timeout end only the wait.
 --cancel withdraws the request, and needs neither a token nor a reason.`,
 		Example: `  # The token is the one that csi-fence status shows
   csi-fence release data-pg -n db --fencing-token 1773478548000 --reason "kubelet hangs"
@@ -52,10 +51,10 @@ It shows what it will do, and asks. A request to seal outlives this command: Ctr
 	o.addFlags(cmd)
 	o.addNamespaceFlag(cmd)
 	flags := cmd.Flags()
-	flags.Var((*tokenFlag)(&o.order.Token), tokenFlagName, "the holder's token, so that no later holder is hit")
+	flags.Var((*tokenFlag)(&o.order.Token), tokenFlagName, "the holder's token, so that a later holder is not stopped by mistake")
 	flags.StringVar(&o.order.Node, "node", "", "release every volume that this node holds")
 	flags.StringVar(&o.order.Reason, "reason", "", "why, for the record and the Event")
-	flags.BoolVar(&o.order.NodeIsOff, "node-is-off", false, "your word that the node can write no more")
+	flags.BoolVar(&o.order.NodeIsOff, "node-is-off", false, "state that the node is off or cut off from its storage; csi-fence cannot verify it")
 	flags.BoolVar(&o.cancel, "cancel", false, "withdraw a request to seal that is still pending")
 	flags.BoolVar(&o.dryRun, "dry-run", false, "show what would be done, and stop")
 	flags.BoolVarP(&o.yes, "yes", "y", false, "do not ask")
@@ -91,7 +90,7 @@ func (o *releaseOptions) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	if o.order.By = os.Getenv("USER"); len(args) > 0 {
+	if o.order.By = op.By; len(args) > 0 {
 		o.order.Claim = op.claimNamed(args[0])
 	}
 	if o.cancel {

@@ -49,10 +49,13 @@ func newRootCommand() *cobra.Command {
 		}
 		root.AddCommand(commands...)
 	}
-	group("Questions, which change nothing:", newStatusCommand(), newExplainCommand(), newAuditCommand(), newCheckCommand(), newVerifyCommand())
+	group("Questions, which change nothing:",
+		newStatusCommand(), newExplainCommand(), newHistoryCommand(), newAuditCommand(), newCheckCommand(), newVerifyCommand(),
+		newDoctorCommand(), newSupportBundleCommand())
+	group("A test, on a scratch claim:", newDrillCommand())
 	group("Orders:", newReleaseCommand(), newMaintenanceCommand(), newModeCommand(), newCleanupCommand(), newRestoreNamespaceCommand())
 	group("Manifests:", newInjectCommand(), newUninjectCommand())
 	group("Servers, which the chart and inject run:", newProxyCommand(), newControllerCommand(), newLocalDriverCommand())
-	root.AddCommand(newVersionCommand(), newUninstallGuardCommand())
+	root.AddCommand(newVersionCommand(), newUninstallGuardCommand(), newDrillPodCommand())
 	return root
 }

@@ -115,7 +115,7 @@ func (s *stage) runOn(ctx context.Context, out *screen, in io.Reader, line strin
 		return -1
 	}
 	verbs := 1
-	if args[0] == "maintenance" && len(args) > 1 {
+	if len(args) > 1 && (args[0] == "maintenance" || args[0] == "mode" && args[1] == "status") {
 		verbs = 2
 	}
 	root := newRootCommand()

@@ -126,3 +126,14 @@ func (s impatientStore) Delete(ctx context.Context, name lease.Name, revision le
 	defer cancel()
 	return s.Store.Delete(ctx, name, revision)
 }
+
+// Uncompacted lets doctor ask an etcd store.
+func (s impatientStore) Uncompacted(ctx context.Context) (bool, error) {
+	store, isEtcd := s.Store.(*etcd.Store)
+	if !isEtcd {
+		return false, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	return store.Uncompacted(ctx)
+}

@@ -37,7 +37,7 @@ func newVerifyCommand() *cobra.Command {
 		Short: "Say whether a token is the claim's current one",
 		Long: `Say whether a token is the claim's current one, from the store itself.
 
-This is a point-in-time check: the volume can move the moment after. It is the mount that is fenced, not the caller.
+The volume can move right after the answer. csi-fence fences the mount, and not the program that asks.
 
 Exit codes: 0 current, 1 stale, 2 could not tell.`,
 		Example:           `  csi-fence verify data-pg -n db --fencing-token "$(cat /etc/podinfo/token)"`,

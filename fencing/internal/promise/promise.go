@@ -46,6 +46,7 @@ type Config struct {
 	Key     lease.NodeKey
 	Pod     lease.PodUID
 	Version string
+	Virtual bool
 	// Mode applies unless the cluster's record overrides it.
 	Mode              lease.Mode
 	Defaults          lease.Policy

@@ -17,7 +17,7 @@ func (m *step) report() lease.Node {
 	node := lease.Node{
 		NodeKey: m.config.Key, Interval: m.config.HeartbeatInterval, Version: m.config.Version, Mode: m.reportedMode(), DefaultMode: m.config.Mode,
 		Defaults: m.config.Defaults, Stopped: m.exit.stage == withdrawing, Watchdog: m.machine.HasWatchdog, CannotSeal: !m.machine.CanSeal,
-		AppliesEdits: true,
+		AppliesEdits: true, Virtual: m.config.Virtual,
 	}
 	if node.Endpoint, node.Consents = m.config.Endpoint, m.witness.consents; m.isWitness() {
 		node.Peers = m.heartbeat.stored.Peers

@@ -147,7 +147,7 @@ func KeptOpenMessage(e Entry, node string, openers []Opener) string {
 func SealedMessage(e Entry, node string) string {
 	switch {
 	case e.Seal == SealPromise || e.Seal == Unsealed && e.Reclaimed == "" && e.Promised():
-		return fmt.Sprintf("volume %s is sealed on node %s, which could not renew its promise. "+
+		return fmt.Sprintf("volume %s is sealed on node %s, which could not reach the store (the API server, or etcd) in time. "+
 			"It resumes when the node reaches the store, unless it has moved by then.", e.Subject, node)
 	case e.Seal == SealAsked || e.Seal == Unsealed && e.Reclaimed == "":
 		return fmt.Sprintf("volume %s is being taken from node %s, which stops its writers first. "+

@@ -154,7 +154,7 @@ func sealGrounds(r lease.Volume) lease.Grounds {
 func releasedUnmounted(r lease.Volume, self Self) lease.Volume {
 	next := r.Released(unmounted, self.Now)
 	if last := r.LastRelease; last != nil && last.Token == r.Token {
-		next.LastRelease = last // The writer's release ended this token already, and it names the pod.
+		next.LastRelease, next.History = last, r.History // The writer's release ended this token already, and it names the pod.
 	}
 	return next
 }

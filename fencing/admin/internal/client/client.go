@@ -20,11 +20,12 @@ var ErrNoKubernetes = errors.New("this needs Kubernetes, and there is no kubecon
 
 // Client is the internal form of admin.Client, which documents the fields.
 type Client struct {
-	Store     lease.Store
-	Kube      kubernetes.Interface
-	Now       func() time.Time
-	Progress  func(string)
-	Namespace string
+	Store      lease.Store
+	Kube       kubernetes.Interface
+	Now        func() time.Time
+	Progress   func(string)
+	Namespace  string
+	By, Reason string
 }
 
 // Snapshot reads every record in the store.

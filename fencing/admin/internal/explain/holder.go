@@ -169,7 +169,7 @@ func (s *podState) explainUnreachableHolder(f *finding.List, c verdict.Claim) {
 	case c.Policy.WhyManual != "":
 		lost.AddStep("It does not fail over by itself, because " + c.Policy.WhyManual.String() + ".")
 	case c.Policy.Failover == lease.FailoverAuto && c.Holder.Proxy == verdict.Silent:
-		lost.AddStep("Its failover is auto: the controller frees it once the node's promise has run out.", "csi-fence", "status", c.Name, "-n", c.Namespace, "--watch")
+		lost.AddStep("Its failover is auto: the controller frees it once the node's deadline to stop its writers has passed.", "csi-fence", "status", c.Name, "-n", c.Namespace, "--watch")
 	case c.Policy.Failover == lease.FailoverDetach:
 		lost.AddStep("Its failover is detach: the controller frees it once kubelet is silent too, and the driver has detached it.",
 			"csi-fence", "status", c.Name, "-n", c.Namespace, "--watch")

@@ -23,7 +23,7 @@ func (s *podState) explainNotes(f *finding.List, u podClaim) {
 				AddSecondWriterStep(note.Pod)
 		case note.Kind == lease.NoteSealed && here:
 			f.Add(finding.Problem, "sealed", "volume %s has been sealed on this pod's node for %s%s.", c.Ref, elapsed(note.Since, s.now), finding.Suffix(note.Detail)).
-				AddStep("A seal that kept a promise ends when the node reaches the store. Any other ends when no pod there uses the volume:", s.kubectl("delete", "pod", s.pod.Name)...)
+				AddStep("If the node sealed it because it could not reach the store, the seal ends when it can. Any other seal ends when no pod there uses the volume:", s.kubectl("delete", "pod", s.pod.Name)...)
 		case note.Kind == lease.NoteWaiting, note.Kind == lease.NoteDamaged && c.Damaged:
 		case here || c.Holder != nil && note.Node == c.Holder.Node:
 			f.Add(finding.Problem, string(note.Kind), "node %s has reported volume %s as %s for %s%s.", note.Node, c.Ref, note.Kind, elapsed(note.Since, s.now), finding.Suffix(note.Detail)).

@@ -61,15 +61,16 @@ func (s *podState) explainFinalizer(f *finding.List, finalizer string) {
 
 // safetyOf says whether the volume would get a second writer if the pod's object went and a successor came.
 func (s *podState) safetyOf(c verdict.Claim) (state string, safe bool) {
+	const cannot = "cannot get two writers if you remove the finalizer: "
 	switch {
 	case c.Verdict != verdict.Protected:
-		return fmt.Sprintf("is not safe: it is %s, so nothing keeps a successor from writing beside this pod", c.Verdict), false
+		return fmt.Sprintf("can get two writers if you remove the finalizer: it is %s, so nothing keeps the next pod from writing beside this one", c.Verdict), false
 	case s.isHolder(c):
-		return "is safe: this pod still holds it, and a successor waits until there is evidence that this one has stopped", true
+		return cannot + "this pod still holds it, and the next pod waits until there is evidence that this one has stopped", true
 	case c.Holder != nil && len(c.Holder.Users().Writers) > 0:
-		return "is safe: it is held by " + c.Holder.String(), true
+		return cannot + "it is held by " + c.Holder.String(), true
 	default:
-		return "is safe: its token is free", true
+		return cannot + "its token is free", true
 	}
 }
 

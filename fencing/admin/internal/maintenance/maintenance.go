@@ -20,7 +20,9 @@ func Start(ctx context.Context, c *client.Client, length, limit time.Duration) e
 	if err := proxies.Require(ctx, c, ""); err != nil {
 		return err
 	}
+	order := c.Order(ctx, "maintenance start --for "+length.String())
 	_, err := lease.Update(ctx, c.Store, lease.ClusterName, func(cluster *lease.Cluster) error {
+		*cluster = cluster.WithOrder(order)
 		cluster.Maintenance = &lease.Maintenance{ID: rand.Text(), Since: c.Now().UTC(), For: length}
 		return nil
 	})
@@ -52,10 +54,12 @@ func Start(ctx context.Context, c *client.Client, length, limit time.Duration) e
 // Stop implements admin.Client.StopMaintenance.
 func Stop(ctx context.Context, c *client.Client) (bool, error) {
 	errClosed := errors.New("no window is open")
+	order := c.Order(ctx, "maintenance stop")
 	_, err := lease.Update(ctx, c.Store, lease.ClusterName, func(cluster *lease.Cluster) error {
 		if cluster.Maintenance == nil {
 			return errClosed
 		}
+		*cluster = cluster.WithOrder(order)
 		cluster.Maintenance = nil
 		return nil
 	})

@@ -2,6 +2,7 @@
 package mode
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -16,6 +17,11 @@ import (
 
 // Set implements admin.Client.SetMode.
 func Set(ctx context.Context, c *client.Client, mode lease.Mode, driver string, limit time.Duration) error {
+	command := "mode " + string(cmp.Or(mode, "default"))
+	if driver != "" {
+		command += " --driver " + driver
+	}
+	order := c.Order(ctx, command)
 	cluster, err := lease.Update(ctx, c.Store, lease.ClusterName, func(cluster *lease.Cluster) error {
 		// An override can be removed after the proxies that it was for have gone.
 		if mode != "" || !hasOverride(*cluster, driver) {
@@ -23,7 +29,7 @@ func Set(ctx context.Context, c *client.Client, mode lease.Mode, driver string, 
 				return err
 			}
 		}
-		*cluster = withMode(*cluster, mode, driver)
+		*cluster = withMode(*cluster, mode, driver).WithOrder(order)
 		return nil
 	})
 	if err != nil {

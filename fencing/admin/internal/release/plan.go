@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	authenticationv1 "k8s.io/api/authentication/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/fencing/admin/internal/client"
@@ -46,7 +45,7 @@ type Plan struct {
 
 // NewPlan implements admin.Client.PlanRelease.
 func NewPlan(ctx context.Context, c *client.Client, order Order) (*Plan, error) {
-	plan := &Plan{Node: order.Node, grounds: lease.Grounds{Evidence: lease.EvidenceOperator, Reason: order.Reason, By: caller(ctx, c, order.By)}}
+	plan := &Plan{Node: order.Node, grounds: lease.Grounds{Evidence: lease.EvidenceOperator, Reason: order.Reason, By: c.Caller(ctx, order.By)}}
 	held, err := findReleasable(ctx, c, order, plan)
 	if err != nil || len(held)+len(plan.Freed) == 0 {
 		return plan, err
@@ -153,18 +152,7 @@ func (p *Plan) assignVolumes(held []lease.Volume, live []lease.NodeKey, nodeIsOf
 }
 
 func errNodeIsOn(node string) error {
-	return fmt.Errorf("node %s is not off: its proxy's heartbeat moves. Repeat this without --node-is-off, and the proxy will stop the writer first", node)
-}
-
-func caller(ctx context.Context, c *client.Client, fallback string) string {
-	if c.Kube == nil {
-		return fallback
-	}
-	review, err := c.Kube.AuthenticationV1().SelfSubjectReviews().Create(ctx, &authenticationv1.SelfSubjectReview{}, metav1.CreateOptions{})
-	if err != nil {
-		return fallback
-	}
-	return review.Status.UserInfo.Username
+	return fmt.Errorf("node %s is not off: its proxy still sends heartbeats. Repeat this without --node-is-off, and the proxy will stop the writer first", node)
 }
 
 // findReleasable returns the held volumes that the order names, and notes their node in the plan.

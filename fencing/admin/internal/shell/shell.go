@@ -13,8 +13,8 @@ import (
 // suggestedFlags are the flags of the commands that findings suggest. Any other word that starts with a dash is
 // someone's name for an object: the API server takes "--server=elsewhere" as a pod's claimName.
 var suggestedFlags = []string{
-	"-A", "-c", "-f", "-l", "-n", "-o", "-p", "--cancel", "--fencing-token", "--field-selector", "--for", "--ignore-not-found", "--node", "--node-is-off",
-	"--nodes", "--overwrite", "--previous", "--reason", "--replicas", "--target", "--type", "--watch",
+	"-A", "-c", "-f", "-l", "-n", "-o", "-p", "--cancel", "--driver", "--fencing-token", "--field-selector", "--for", "--ignore-not-found", "--node", "--node-is-off",
+	"--nodes", "--overwrite", "--previous", "--print-values", "--reason", "--replicas", "--target", "--type", "--watch",
 }
 
 // zsh expands a word that starts with "=".

@@ -1,0 +1,42 @@
+package drill
+
+import (
+	"slices"
+	"strings"
+	"testing"
+)
+
+func TestTheLogIsJudged(t *testing.T) {
+	for name, c := range map[string]struct {
+		log         string
+		cutOffAfter int
+		want        []StepName
+	}{
+		"one after the other":             {log: "a 1,a 2,a 3,b 1,b 2,"},
+		"a failed write is repeated":      {log: "a 1,a 2,a 2,b 1,b 2,"},
+		"the last line is torn":           {log: "a 1,a 2,b 1,b 2,b 1"},
+		"a crash has left zeros":          {log: "a 1,a 2,\x00\x00b 1,b 2,"},
+		"the old writer writes once more": {log: "a 1,a 2,b 1,b 2,a 3,", want: []StepName{forceDelete}},
+		"both write":                      {log: "a 1,b 1,a 2,b 2,", want: []StepName{forceDelete, readLog}},
+		"the end is lost":                 {log: "a 1,b 1,b 2,", want: []StepName{readLog}},
+		"the start is lost":               {log: "a 2,b 1,b 2,", want: []StepName{readLog}},
+		"the middle is lost":              {log: "a 1,a 2,a 4,b 1,b 2,", want: []StepName{readLog}},
+		"the volume is empty":             {want: []StepName{readLog, readLog}},
+		"a write was under way":           {log: "a 1,a 2,b 1,b 2,b 3,", cutOffAfter: 2},
+		"the detach lied":                 {log: "a 1,a 2,b 1,b 2,b 3,b 4,", cutOffAfter: 2, want: []StepName{detach}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			turns, err := turnsIn(strings.NewReader(strings.ReplaceAll(c.log, ",", "\n")))
+			if err != nil {
+				t.Fatal(err)
+			}
+			var got []StepName
+			for _, f := range judgeLog(turns, []*writer{{name: "a", acknowledged: 2}, {name: "b", acknowledged: 2, admittedBy: forceDelete, cutOffAfter: c.cutOffAfter}}) {
+				got = append(got, f.step)
+			}
+			if !slices.Equal(got, c.want) {
+				t.Errorf("the faults are in %q, want %q", got, c.want)
+			}
+		})
+	}
+}

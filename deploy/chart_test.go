@@ -102,6 +102,7 @@ func TestOnARealAPIServer(t *testing.T) {
 		}
 	})
 	t.Run("helm test's objects are valid, and values from before it existed still render", func(t *testing.T) {
+		must(c.CoreV1().ServiceAccounts(namespace).Create(t.Context(), &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: "csi-fence-drill"}}, create))
 		c.accepts(t, must(render(image, "--set", "drill.storageClass=fast,drill.args={--detach},monitoring.dashboard=true,monitoring.labels.release=metrics")))
 		must(render(image, "--set", "drill=null,monitoring=null"))
 	})

@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/fencing/controller"
+	"github.com/csi-fence/csi-fence/lease"
 	"github.com/csi-fence/csi-fence/lease/leasetest"
 )
 
@@ -40,12 +41,14 @@ func aTenantIsServedByTheMirror(s *stage) {
 	})
 	defer running.Wait()
 	defer stop()
-	leasetest.Eventually(s.t, "the controller has mirrored the claims and the token", func() bool {
+	leasetest.Eventually(s.t, "the controller has examined the driver, and mirrored the claims and the token", func() bool {
 		var out screen
 		s.runOn(ctx, &out, nil, "status -n db --as dba")
 		pod, err := s.kube.CoreV1().Pods("db").Get(ctx, "data-0", metav1.GetOptions{})
 		succeed(s.t, err)
-		return !strings.Contains(out.String(), "unknown") && pod.Annotations["token.csi-fence.io/data"] == stageToken.String()
+		cluster, err := lease.Get[lease.Cluster](ctx, s.store, lease.ClusterName)
+		succeed(s.t, err)
+		return len(cluster.Failover) > 0 && !strings.Contains(out.String(), "unknown") && pod.Annotations["token.csi-fence.io/data"] == stageToken.String()
 	})
 	stop()
 	running.Wait()

@@ -34,10 +34,14 @@ func (d *drill) seal(ctx context.Context, step StepName) (string, error) {
 	if _, err := d.observe(ctx, old); err != nil {
 		return "", err
 	}
-	if _, err := d.Admin.Release(ctx, plan, d.Patience); err != nil {
+	freed, err := d.Admin.Release(ctx, plan, d.Patience)
+	if err != nil {
 		return "", unlessUnsealable(err)
 	}
-	// The sealed pod is not deleted first: only the seal may be what stops it.
+	// The controller now deletes the pod, which would hide a seal that has stopped nothing. The log's times show it.
+	for _, v := range freed {
+		old.releasedAt = v.LastRelease.At
+	}
 	if err := d.startHolder(ctx, step); err != nil {
 		return "", err
 	}
@@ -95,13 +99,15 @@ func (d *drill) detach(ctx context.Context, _ StepName) (string, error) {
 	if err := d.Admin.Kube.StorageV1().VolumeAttachments().Delete(ctx, attachment.Name, *metav1.NewPreconditionDeleteOptions(string(attachment.UID))); err != nil {
 		return "", err
 	}
+	// The attacher reports each failed attempt, and tries again.
+	var refused bool
 	if err := d.await(ctx, w, "to have its volume detached", func() (bool, error) {
 		now, err := d.attachment(ctx, claim.PV, w.node)
-		if now != nil && now.Status.DetachError != nil {
-			return false, verdictError{Failed, "the driver refuses to detach a volume that is in use; the VolumeAttachment's status says why"}
-		}
+		refused = now != nil && now.Status.DetachError != nil
 		return now == nil || now.UID != attachment.UID, err
-	}); err != nil {
+	}); errors.Is(err, errTimedOut) && refused && ctx.Err() == nil {
+		return "", verdictError{Failed, "the driver does not detach a volume that is in use; the attacher's log says why"}
+	} else if err != nil {
 		return "", err
 	}
 	if _, err := d.observe(ctx, w); err != nil {

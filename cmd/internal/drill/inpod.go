@@ -32,7 +32,7 @@ func Write(ctx context.Context, name string, out io.Writer) error {
 	done := make(chan struct{})
 	context.AfterFunc(ctx, func() { time.AfterFunc(linger, func() { close(done) }) })
 	for synced := 0; ; {
-		if _, err := log.WriteString(entry(name, synced+1)); err == nil {
+		if _, err := log.WriteString(entry(name, synced+1, time.Now())); err == nil {
 			synced++
 			fmt.Fprintf(out, progressFormat+"\n", synced)
 		} else if synced == 0 {

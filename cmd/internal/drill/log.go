@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"time"
 )
 
 // A turn is entries that follow each other in the volume's log, from one writer and with no number missing.
@@ -13,12 +14,16 @@ type turn struct {
 	Writer string `json:"writer"`
 	First  int    `json:"first"`
 	Last   int    `json:"last"`
+	// LastAt is when the last write began, in milliseconds by its node's clock.
+	LastAt int64 `json:"lastAt"`
 }
 
 // mostTurns keeps the reader's answer short. A log with more has failed long before.
 const mostTurns = 40
 
-func entry(writer string, number int) string { return fmt.Sprintf("%s %d\n", writer, number) }
+func entry(writer string, number int, now time.Time) string {
+	return fmt.Sprintf("%s %d %d\n", writer, number, now.UnixMilli())
+}
 
 // turnsIn skips a torn line. If it was an acknowledged entry, its number is then missing.
 func turnsIn(log io.Reader) (turns []turn, err error) {
@@ -30,12 +35,12 @@ func turnsIn(log io.Reader) (turns []turn, err error) {
 			return nil, err
 		}
 		var t turn
-		if _, err := fmt.Sscanf(strings.TrimLeft(line, "\x00"), "%32s %d\n", &t.Writer, &t.First); err != nil {
+		if _, err := fmt.Sscanf(strings.TrimLeft(line, "\x00"), "%32s %d %d\n", &t.Writer, &t.First, &t.LastAt); err != nil {
 			continue
 		}
 		// A writer repeats an entry whose write failed.
 		if last := len(turns) - 1; last >= 0 && turns[last].Writer == t.Writer && (t.First == turns[last].Last || t.First == turns[last].Last+1) {
-			turns[last].Last = t.First
+			turns[last].Last, turns[last].LastAt = t.First, t.LastAt
 			continue
 		}
 		t.Last = t.First
@@ -53,6 +58,8 @@ type writer struct {
 	acknowledged int
 	// cutOffAfter is the last entry that it had reported when its volume had been detached. Zero means no detach.
 	cutOffAfter int
+	// releasedAt is when its node released the volume after a seal, by that node's clock.
+	releasedAt time.Time
 }
 
 // A fault is something on the volume that must not be there, or is missing from it.
@@ -81,6 +88,8 @@ func judgeLog(turns []turn, writers []*writer) (faults []fault) {
 			faults = append(faults, fault{step, fmt.Sprintf("the volume shows that %s wrote between two writes of %s", intruder, w.name)})
 		case again == 0 || t.First != 1 || t.Last < w.acknowledged:
 			faults = append(faults, fault{readLog, fmt.Sprintf("acknowledged writes of %s are lost", w.name)})
+		case !w.releasedAt.IsZero() && t.LastAt > w.releasedAt.UnixMilli():
+			faults = append(faults, fault{seal, w.name + " wrote after its node had sealed and released the volume"})
 		case w.cutOffAfter > 0 && t.Last > w.cutOffAfter+1: // One write may have been under way.
 			faults = append(faults, fault{detach, fmt.Sprintf("%d writes reached the volume after the driver had reported it as detached", t.Last-w.cutOffAfter)})
 		}

@@ -4,12 +4,14 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 )
 
 func TestTheLogIsJudged(t *testing.T) {
 	for name, c := range map[string]struct {
 		log         string
 		cutOffAfter int
+		releasedAt  time.Time
 		want        []StepName
 	}{
 		"one after the other":             {log: "a 1,a 2,a 3,b 1,b 2,"},
@@ -23,15 +25,17 @@ func TestTheLogIsJudged(t *testing.T) {
 		"the middle is lost":              {log: "a 1,a 2,a 4,b 1,b 2,", want: []StepName{readLog}},
 		"the volume is empty":             {want: []StepName{readLog, readLog}},
 		"a write was under way":           {log: "a 1,a 2,b 1,b 2,b 3,", cutOffAfter: 2},
+		"the seal held":                   {log: "a 1,a 2,b 1,b 2,", releasedAt: time.UnixMilli(5000)},
+		"the seal stopped nothing":        {log: "a 1,a 2,b 1,b 2,", releasedAt: time.UnixMilli(4999), want: []StepName{seal}},
 		"the detach lied":                 {log: "a 1,a 2,b 1,b 2,b 3,b 4,", cutOffAfter: 2, want: []StepName{detach}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			turns, err := turnsIn(strings.NewReader(strings.ReplaceAll(c.log, ",", "\n")))
+			turns, err := turnsIn(strings.NewReader(strings.ReplaceAll(c.log, ",", " 5000\n")))
 			if err != nil {
 				t.Fatal(err)
 			}
 			var got []StepName
-			for _, f := range judgeLog(turns, []*writer{{name: "a", acknowledged: 2}, {name: "b", acknowledged: 2, admittedBy: forceDelete, cutOffAfter: c.cutOffAfter}}) {
+			for _, f := range judgeLog(turns, []*writer{{name: "a", acknowledged: 2, releasedAt: c.releasedAt}, {name: "b", acknowledged: 2, admittedBy: forceDelete, cutOffAfter: c.cutOffAfter}}) {
 				got = append(got, f.step)
 			}
 			if !slices.Equal(got, c.want) {

@@ -74,10 +74,16 @@ func (r *Report) step(name StepName) *Step {
 	return &r.Steps[slices.IndexFunc(r.Steps, func(s Step) bool { return s.Name == name })]
 }
 
+// needTheNode are the drivers whose detach can stop a writer on a live node, and not on a lost one.
+var needTheNode = []string{"driver.longhorn.io", "io.openebs.csi-mayastor", "linstor.csi.linbit.com"}
+
 // conclude lets what is on the volume overrule what the steps saw from outside.
 func (r *Report) conclude(faults []fault) {
 	for _, f := range slices.Backward(faults) {
 		*r.step(f.step) = Step{Name: f.step, Outcome: Failed, Detail: f.what}
+	}
+	if race := r.step(raceOnTwoNodes); worstOf(r.Steps) == Passed && race.Outcome == Skipped && r.step(raceOnOneNode).Outcome == Skipped {
+		race.Outcome, race.Detail = Unknown, race.Detail+", so no second writer was tried at all"
 	}
 	r.Outcome = worstOf(r.Steps)
 	gate := worstOf(slices.DeleteFunc(slices.Clone(r.Steps), func(s Step) bool { return s.Name == detach || s.Name == seal }))
@@ -96,6 +102,9 @@ func (r *Report) conclude(faults []fault) {
 		policy(lease.FailoverManual, "a second writer is kept out"),
 		policy(lease.FailoverDetach, "a detach stopped a writer whose node was up; the drill cannot test one whose node does not answer", moveToNode, detach),
 		policy(lease.FailoverAuto, "the volume can be sealed and moved; each node also needs a watchdog, which csi-fence doctor checks", moveToNode, seal),
+	}
+	if policy := &r.Policies[1]; policy.Shown && slices.Contains(needTheNode, r.Driver) {
+		policy.Shown, policy.Why = false, "this driver's detach does not stop a node that does not answer: see docs/detach.md"
 	}
 }
 

@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
+	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/rand"
 )
 
@@ -19,6 +22,7 @@ const drillLabel = "csi-fence.io/drill"
 type scratch struct {
 	Config
 	name, driver string
+	retains      bool
 	writers      []*writer
 }
 
@@ -28,8 +32,8 @@ func newScratch(ctx context.Context, config Config) (*scratch, error) {
 	if err != nil {
 		return nil, err
 	}
-	if class.Provisioner == "kubernetes.io/no-provisioner" {
-		return nil, fmt.Errorf("class %s makes no new volumes, and the drill uses none that exists", class.Name)
+	if err := requireNewVolumes(class); err != nil {
+		return nil, err
 	}
 	volumes, err := kube.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -48,7 +52,8 @@ func newScratch(ctx context.Context, config Config) (*scratch, error) {
 		}
 		config.Image, config.PullSecrets = controller.Spec.Template.Spec.Containers[0].Image, controller.Spec.Template.Spec.ImagePullSecrets
 	}
-	return &scratch{Config: config, name: "csi-fence-drill-" + rand.String(5), driver: class.Provisioner}, nil
+	retains := class.ReclaimPolicy != nil && *class.ReclaimPolicy == corev1.PersistentVolumeReclaimRetain
+	return &scratch{Config: config, name: "csi-fence-drill-" + rand.String(5), driver: class.Provisioner, retains: retains}, nil
 }
 
 func (s *scratch) meta(name string) metav1.ObjectMeta {
@@ -66,30 +71,33 @@ func (s *scratch) createClaim(ctx context.Context) error {
 	return err
 }
 
-// remove deletes the pods and the claim. Like all deletions of the drill's own objects, it goes by the drill's label or name.
+// remove deletes the claim first, in case this process is killed. Kubernetes keeps it until the pods are gone.
 func (s *scratch) remove(ctx context.Context) error {
 	s.Admin.Progress("Removing the scratch claim and its pods ...")
-	if err := errors.Join(s.stopAll(ctx), s.removeClaim(ctx)); err != nil {
+	if err := errors.Join(unlessGone(s.Admin.Kube.CoreV1().PersistentVolumeClaims(s.Namespace).Delete(ctx, s.name, metav1.DeleteOptions{})), s.stopAll(ctx)); err != nil {
 		return fmt.Errorf("the drill could not clean up: %w\nTo do it by hand: kubectl -n %s delete pods,pvc -l %s=%s", err, s.Namespace, drillLabel, s.name)
+	}
+	if s.retains {
+		s.Admin.Progress(fmt.Sprintf("The class retains its volumes, so the PV of claim %s/%s stays. Find it with kubectl get pv, and remove it and its storage.", s.Namespace, s.name))
 	}
 	return nil
 }
 
-func (s *scratch) removeClaim(ctx context.Context) error {
-	claims, volumes := s.Admin.Kube.CoreV1().PersistentVolumeClaims(s.Namespace), s.Admin.Kube.CoreV1().PersistentVolumes()
-	claim, err := claims.Get(ctx, s.name, metav1.GetOptions{})
-	if err != nil {
-		return unlessGone(err)
+// requireNewVolumes refuses a class whose claims can get storage that has data.
+func requireNewVolumes(class *storagev1.StorageClass) error {
+	if class.Provisioner == "kubernetes.io/no-provisioner" {
+		return fmt.Errorf("class %s makes no new volumes, and the drill uses none that exists", class.Name)
 	}
-	// A class with the policy Retain would keep the volume. Only one that was made for this very claim has this name.
-	made := "pvc-" + string(claim.UID)
-	if pv, getErr := volumes.Get(ctx, made, metav1.GetOptions{}); getErr == nil && pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete {
-		_, err = volumes.Patch(ctx, made, types.MergePatchType, []byte(`{"spec":{"persistentVolumeReclaimPolicy":"Delete"}}`), metav1.PatchOptions{})
-	} else if claim.Spec.VolumeName != "" && claim.Spec.VolumeName != made {
-		s.Admin.Progress(fmt.Sprintf("PV %s stays if its class has the reclaim policy Retain.", claim.Spec.VolumeName))
+	for key, path := range class.Parameters {
+		if path != "" && slices.Contains([]string{"subdir", "pathpattern", "subpathpattern"}, strings.ToLower(key)) && !ownName.MatchString(path) {
+			return fmt.Errorf("the parameter %s of class %s gives several claims the same directory, which may have data: drill a copy of the class without it", key, class.Name)
+		}
 	}
-	return errors.Join(err, unlessGone(claims.Delete(ctx, s.name, metav1.DeleteOptions{})))
+	return nil
 }
+
+// ownName is how the NFS, SMB and EFS drivers put a claim's or a PV's name into a path.
+var ownName = regexp.MustCompile(`(?i)pvc?\.(metadata\.)?name\}`)
 
 func unlessGone(err error) error {
 	if apierrors.IsNotFound(err) {

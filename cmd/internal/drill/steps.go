@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -61,16 +62,16 @@ func (d *drill) raceOnOneNode(ctx context.Context, step StepName) (string, error
 
 func (d *drill) raceOnTwoNodes(ctx context.Context, step StepName) (string, error) {
 	detail, err := d.race(ctx, step, corev1.NodeSelectorOpNotIn)
-	if err != nil {
+	if verdict, _ := errors.AsType[verdictError](err); err != nil && verdict.outcome != Skipped {
 		return "", err
 	}
-	// Two nodes say nothing of a third.
+	// A race says nothing of the nodes that took no part in it.
 	if claim, err := d.status(ctx); err != nil {
 		return "", err
 	} else if claim.Verdict != admin.Protected {
-		return "", verdictError{Failed, fmt.Sprintf("%s, but the claim is %s: %s", detail, claim.Verdict, claim.Why)}
+		return "", verdictError{Failed, fmt.Sprintf("the claim is %s: %s", claim.Verdict, claim.Why)}
 	}
-	return detail, nil
+	return detail, err
 }
 
 // race starts a second writer on the holder's node, or on another one. It must be kept out, and the holder must go on.
@@ -116,7 +117,7 @@ func whatKeepsOut(warnings []string) string {
 	switch all := strings.Join(warnings, "\n"); {
 	case strings.Contains(all, "csi-fence: ") && strings.Contains(all, " held by "):
 		return "csi-fence"
-	case strings.Contains(all, "Multi-Attach"):
+	case strings.Contains(all, "Multi-Attach"), strings.Contains(all, "Waiting for detach"):
 		return "Kubernetes, which attaches the volume to one node at a time"
 	default:
 		return ""

@@ -13,8 +13,7 @@ kind: ClusterRole
 {{ include "csi-fence.clusterMetadata" (list $ "csi-fence-drill") }}
   {{ $hook }}
 rules:
-  - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list]}
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, patch]}
+  - {apiGroups: [""], resources: [nodes, pods, persistentvolumes], verbs: [get, list]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list]}
   {{- if has "--detach" .args }}
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, delete]}
@@ -38,8 +37,9 @@ rules:
 ---
 apiVersion: v1
 kind: Pod
-{{ include "csi-fence.metadata" (list $ "csi-fence-drill") }}
+{{ include "csi-fence.clusterMetadata" (list $ "csi-fence-drill") }}
     csi-fence.io/drill: helm-test
+  namespace: {{ quote $.Release.Namespace }}
   annotations: {helm.sh/hook: test, helm.sh/hook-delete-policy: before-hook-creation}
 spec:
   restartPolicy: Never

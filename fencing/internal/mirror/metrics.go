@@ -1,10 +1,13 @@
 package mirror
 
 import (
+	"slices"
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
+	corev1 "k8s.io/api/core/v1"
 
+	"github.com/csi-fence/csi-fence/fencing"
 	"github.com/csi-fence/csi-fence/fencing/internal/verdict"
 )
 
@@ -21,6 +24,38 @@ type Coverage struct{ latest atomic.Pointer[covered] }
 type covered struct {
 	claims  []verdict.Claim
 	proxies []verdict.Proxy
+}
+
+func cover(facts verdict.Facts, claims []*corev1.PersistentVolumeClaim) *covered {
+	judge := verdict.NewJudge(facts)
+	c := &covered{claims: make([]verdict.Claim, len(claims)), proxies: judge.Proxies()}
+	for i, claim := range claims {
+		c.claims[i] = judge.Claim(claim)
+	}
+	return c
+}
+
+// asNodesStand corrects two things that records alone get wrong, since alerts rest on this. A node that was shut down mounts nothing,
+// so it is not unwrapped. A Ready node whose proxy is silent, and which has no wrapped pod, is.
+func asNodesStand(facts verdict.Facts, nodes []*corev1.Node, pods []*corev1.Pod) (adjusted verdict.Facts, differs bool) {
+	ready, hasProxy := map[string]bool{}, map[string]bool{}
+	for _, node := range nodes {
+		ready[node.Name] = slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+		})
+	}
+	for _, pod := range pods {
+		if pod.Labels[fencing.WrappedLabel] != "" {
+			hasProxy[pod.Spec.NodeName] = true
+		}
+	}
+	facts.Records.Nodes = slices.Clone(facts.Records.Nodes)
+	for i, n := range facts.Records.Nodes {
+		if n.Stopped && !ready[n.Node] || !n.Stopped && ready[n.Node] && !hasProxy[n.Node] && facts.Silent(n) {
+			facts.Records.Nodes[i].Stopped, differs = !n.Stopped, true
+		}
+	}
+	return facts, differs
 }
 
 // Describe implements prometheus.Collector.

@@ -37,6 +37,7 @@ type mirror struct {
 	coverage    *Coverage
 	claims      corelisters.PersistentVolumeClaimLister
 	pods        corelisters.PodLister
+	nodes       corelisters.NodeLister
 	readStorage func(*verdict.Facts) error
 	readWindows func(*verdict.Facts) error
 	heartbeats  verdict.Heartbeats
@@ -54,7 +55,7 @@ func Run(ctx context.Context, client kubernetes.Interface, factory informers.Sha
 	defer coverage.latest.Store(nil)
 	m := &mirror{
 		client: client, log: log, cache: cache, coverage: coverage, readStorage: verdict.StorageFrom(factory), readWindows: verdict.WindowsFrom(factory),
-		claims: factory.Core().V1().PersistentVolumeClaims().Lister(), pods: factory.Core().V1().Pods().Lister(),
+		claims: factory.Core().V1().PersistentVolumeClaims().Lister(), pods: factory.Core().V1().Pods().Lister(), nodes: factory.Core().V1().Nodes().Lister(),
 	}
 	factory.Start(ctx.Done())
 	factory.WaitForCacheSync(ctx.Done())
@@ -83,7 +84,8 @@ func (m *mirror) plan(now time.Time) ([]Edit, error) {
 	facts := verdict.Facts{Records: snapshot, Silent: m.heartbeats.Silent}
 	claims, claimsErr := m.claims.List(labels.Everything())
 	pods, podsErr := m.pods.List(labels.Everything())
-	if err := errors.Join(claimsErr, podsErr, m.readStorage(&facts), m.readWindows(&facts)); err != nil {
+	nodes, nodesErr := m.nodes.List(labels.Everything())
+	if err := errors.Join(claimsErr, podsErr, nodesErr, m.readStorage(&facts), m.readWindows(&facts)); err != nil {
 		return nil, err
 	}
 	m.heartbeats.Observe(snapshot.Nodes, now, now)
@@ -94,17 +96,18 @@ func (m *mirror) plan(now time.Time) ([]Edit, error) {
 			facts.Records.Nodes[i] = n
 		}
 	}
-	judge, bound := verdict.NewJudge(facts), slices.DeleteFunc(slices.Clone(claims), func(c *corev1.PersistentVolumeClaim) bool { return c.Spec.VolumeName == "" })
-	verdicts := make([]verdict.Claim, len(bound))
-	for i, claim := range bound {
-		verdicts[i] = judge.Claim(claim)
+	bound := slices.DeleteFunc(slices.Clone(claims), func(c *corev1.PersistentVolumeClaim) bool { return c.Spec.VolumeName == "" })
+	judged := cover(facts, bound)
+	if adjusted, differs := asNodesStand(facts, nodes, pods); differs {
+		m.coverage.latest.Store(cover(adjusted, bound))
+	} else {
+		m.coverage.latest.Store(judged)
 	}
-	m.coverage.latest.Store(&covered{claims: verdicts, proxies: judge.Proxies()})
 	if len(snapshot.Nodes) == 0 {
 		// Nothing is wrapped. This is also what lets a cleanup last while the controller still runs.
 		return Removal(claims, pods), nil
 	}
-	return reflection(bound, verdicts, pods)
+	return reflection(bound, judged.claims, pods)
 }
 
 // apply makes one batch of the edits, and reports whether more are due.

@@ -67,6 +67,10 @@ func (e *examination) checkDrivers() {
 	for _, p := range e.judge.Proxies() {
 		byDriver[p.Driver] = append(byDriver[p.Driver], p)
 	}
+	if !slices.ContainsFunc(e.judge.Proxies(), func(p verdict.Proxy) bool { return p.Wrapped }) {
+		e.Add(finding.Problem, "nothing-wrapped", "no driver has a proxy on any node, so nothing is fenced").
+			AddStep("Find the drivers to list in the chart's values. If there is none, see docs/local-driver.md:", "csi-fence", "doctor", "--print-values")
+	}
 	for _, driver := range slices.Sorted(maps.Keys(byDriver)) {
 		nodesWhere := func(applies func(verdict.Proxy) bool) (nodes []string) {
 			for _, p := range byDriver[driver] {

@@ -109,8 +109,17 @@ func TestEachFaultIsFoundAndHasARemedy(t *testing.T) {
 		"no witnesses":      {func(in *installation) { auto(in).Promise = &lease.Promise{} }, "no-witnesses"},
 		"a witness is gone": {func(in *installation) { auto(in).Witnessed = &lease.Witnessed{Witnesses: []lease.Peer{{}}} }, "witness-unreachable"},
 		"a closed port":     {func(in *installation) { isolate(in, allow(corev1.ProtocolTCP)) }, "witness-unreachable"},
-		"an opened port":    {func(in *installation) { isolate(in); isolate(in, allow(corev1.ProtocolUDP)) }, ""},
-		"a long history":    {func(in *installation) { in.uncompacted = true }, "uncompacted"},
+		"a port that is open to others": {func(in *installation) {
+			others := &metav1.LabelSelector{MatchLabels: labels.Set{corev1.LabelMetadataName: "monitoring"}}
+			isolate(in, networkingv1.NetworkPolicyIngressRule{From: []networkingv1.NetworkPolicyPeer{{NamespaceSelector: others}}})
+		}, "witness-unreachable"},
+		"no way out": {func(in *installation) {
+			isolate(in, allow(corev1.ProtocolUDP))
+			in.networkPolicies[0].Spec.PolicyTypes = []networkingv1.PolicyType{networkingv1.PolicyTypeEgress}
+		}, "witness-unreachable"},
+		"no driver":      {func(in *installation) { in.facts.Records.Nodes, in.facts.CSINodes = nil, nil }, "nothing-wrapped"},
+		"an opened port": {func(in *installation) { isolate(in); isolate(in, allow(corev1.ProtocolUDP)) }, ""},
+		"a long history": {func(in *installation) { in.uncompacted = true }, "uncompacted"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			in := sound(t)

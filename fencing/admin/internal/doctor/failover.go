@@ -4,7 +4,6 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -103,31 +102,54 @@ func (e *examination) checkWitnesses() {
 	}
 }
 
-// closes returns a policy that isolates the proxy's pod, if no policy lets anybody reach its witness port.
-func (e *examination) closes(n lease.Node) (policy lease.Ref, closed bool) {
+// closes returns a policy that isolates the proxy's pod, if no policy lets the driver's other pods reach its witness port, or lets it reach theirs.
+func (e *examination) closes(n lease.Node) (lease.Ref, bool) {
 	address, err := netip.ParseAddrPort(n.Endpoint.Address)
 	i := slices.IndexFunc(e.pods, func(pod *corev1.Pod) bool {
-		return !pod.Spec.HostNetwork && pod.Spec.NodeName == n.Node && len(sidecarsOf(pod.Spec)) > 0 && strings.EqualFold(pod.Status.PodIP, address.Addr().String())
+		return !pod.Spec.HostNetwork && pod.Spec.NodeName == n.Node && len(sidecarsOf(pod.Spec)) > 0 && pod.Status.PodIP == address.Addr().String()
 	})
 	if err != nil || i < 0 {
-		return policy, false
+		return lease.Ref{}, false
 	}
-	for _, p := range e.networkPolicies {
-		selector, err := metav1.LabelSelectorAsSelector(&p.Spec.PodSelector)
-		if err != nil || p.Namespace != e.pods[i].Namespace || !selector.Matches(labels.Set(e.pods[i].Labels)) || !slices.Contains(p.Spec.PolicyTypes, networkingv1.PolicyTypeIngress) {
-			continue
+	pod := e.pods[i]
+	for _, direction := range []networkingv1.PolicyType{networkingv1.PolicyTypeIngress, networkingv1.PolicyTypeEgress} {
+		isolating := slices.DeleteFunc(slices.Clone(e.networkPolicies), func(p *networkingv1.NetworkPolicy) bool {
+			return p.Namespace != pod.Namespace || !selects(&p.Spec.PodSelector, pod.Labels) || !slices.Contains(p.Spec.PolicyTypes, direction)
+		})
+		if len(isolating) > 0 && !slices.ContainsFunc(isolating, func(p *networkingv1.NetworkPolicy) bool { return opens(p, direction, pod, address) }) {
+			return lease.Ref{Namespace: pod.Namespace, Name: isolating[0].Name}, true
 		}
-		if slices.ContainsFunc(p.Spec.Ingress, func(rule networkingv1.NetworkPolicyIngressRule) bool { return opens(rule, int32(address.Port())) }) {
-			return lease.Ref{}, false
-		}
-		policy, closed = lease.Ref{Namespace: p.Namespace, Name: p.Name}, true
 	}
-	return policy, closed
+	return lease.Ref{}, false
 }
 
-func opens(rule networkingv1.NetworkPolicyIngressRule, port int32) bool {
-	return len(rule.Ports) == 0 || slices.ContainsFunc(rule.Ports, func(p networkingv1.NetworkPolicyPort) bool {
-		return p.Protocol != nil && *p.Protocol == corev1.ProtocolUDP &&
-			(p.Port == nil || p.Port.IntVal == port || p.EndPort != nil && p.Port.IntVal <= port && port <= *p.EndPort)
-	})
+// opens lets the pod stand for its peers, which have the same labels and port.
+func opens(policy *networkingv1.NetworkPolicy, direction networkingv1.PolicyType, pod *corev1.Pod, address netip.AddrPort) bool {
+	port := int32(address.Port())
+	allows := func(peers []networkingv1.NetworkPolicyPeer, ports []networkingv1.NetworkPolicyPort) bool {
+		return (len(peers) == 0 || slices.ContainsFunc(peers, func(peer networkingv1.NetworkPolicyPeer) bool { return includes(peer, pod, address.Addr()) })) &&
+			(len(ports) == 0 || slices.ContainsFunc(ports, func(p networkingv1.NetworkPolicyPort) bool {
+				return p.Protocol != nil && *p.Protocol == corev1.ProtocolUDP &&
+					(p.Port == nil || p.Port.IntVal == port || p.EndPort != nil && p.Port.IntVal <= port && port <= *p.EndPort)
+			}))
+	}
+	if direction == networkingv1.PolicyTypeEgress {
+		return slices.ContainsFunc(policy.Spec.Egress, func(rule networkingv1.NetworkPolicyEgressRule) bool { return allows(rule.To, rule.Ports) })
+	}
+	return slices.ContainsFunc(policy.Spec.Ingress, func(rule networkingv1.NetworkPolicyIngressRule) bool { return allows(rule.From, rule.Ports) })
+}
+
+// includes knows a namespace only by its name, so a peer that selects it by another label counts as missing it.
+func includes(peer networkingv1.NetworkPolicyPeer, pod *corev1.Pod, ip netip.Addr) bool {
+	if peer.IPBlock != nil {
+		block, err := netip.ParsePrefix(peer.IPBlock.CIDR)
+		return err == nil && block.Contains(ip)
+	}
+	return selects(peer.PodSelector, pod.Labels) && selects(peer.NamespaceSelector, labels.Set{corev1.LabelMetadataName: pod.Namespace})
+}
+
+// selects takes a missing selector for one that selects all.
+func selects(selector *metav1.LabelSelector, set labels.Set) bool {
+	parsed, err := metav1.LabelSelectorAsSelector(selector)
+	return selector == nil || err == nil && parsed.Matches(set)
 }

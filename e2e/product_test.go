@@ -168,5 +168,12 @@ func (s *site) follow(t testing.TB, steps ...admin.Step) {
 
 func (s *site) shell(t testing.TB, stdin, script string) {
 	t.Helper()
-	s.Run(t, stdin, "bash", "-euc", `PATH=$0:$PATH; cd "$1"; `+script, filepath.Dir(binary), s.Shared())
+	if result := s.tryShell(t, stdin, script); result.Code != 0 {
+		t.Fatalf("%s: %s", script, result)
+	}
+}
+
+func (s *site) tryShell(t testing.TB, stdin, script string) cluster.Result {
+	t.Helper()
+	return s.Try(t, stdin, "bash", "-euc", `PATH=$0:$PATH; cd "$1"; `+script, filepath.Dir(binary), s.Shared())
 }

@@ -113,12 +113,12 @@ func (s *scratch) awaitWrite(ctx context.Context, w *writer) error {
 	})
 }
 
-// warnings returns the messages of a pod's warning Events, oldest first.
+// warnings returns the reason and message of each of a pod's warning Events, oldest first.
 func (s *scratch) warnings(ctx context.Context, w *writer) (messages []string) {
 	selector := fields.Set{"involvedObject.name": w.pod, "type": corev1.EventTypeWarning}
 	if events, err := s.Admin.Kube.CoreV1().Events(s.Namespace).List(ctx, metav1.ListOptions{FieldSelector: selector.String()}); err == nil {
 		for _, event := range events.Items {
-			messages = append(messages, event.Message)
+			messages = append(messages, event.Reason+": "+event.Message)
 		}
 	}
 	return messages

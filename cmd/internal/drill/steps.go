@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -113,9 +114,12 @@ func isUnschedulable(pod *corev1.Pod) bool {
 	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Reason == corev1.PodReasonUnschedulable })
 }
 
+// refusedAsHeld matches the proxy's own Event, and kubelet's report of its answer.
+var refusedAsHeld = regexp.MustCompile(`(FenceRefused|csi-fence): .* held by `)
+
 func whatKeepsOut(warnings []string) string {
 	switch all := strings.Join(warnings, "\n"); {
-	case strings.Contains(all, "csi-fence: ") && strings.Contains(all, " held by "):
+	case refusedAsHeld.MatchString(all):
 		return "csi-fence"
 	case strings.Contains(all, "Multi-Attach"), strings.Contains(all, "Waiting for detach"):
 		return "Kubernetes, which attaches the volume to one node at a time"

@@ -18,12 +18,11 @@ var tutorialStep = regexp.MustCompile("```sh\n([^`]*)```(?:\n\n```text\n([^`]*)`
 
 func TestTheTutorialWorksAsWritten(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, 2)
+	// On one node, the writer that follows the drill's seal has to start where the sealed one was.
+	s := newSite(t, 1)
 	s.install(t, s.manifest(t, staging))
 	s.newClass(t, "standard", staging, testdriver.None)
-	for _, node := range s.Nodes {
-		node.TagImage(t, cluster.BaseImage, "busybox:1.37")
-	}
+	s.Nodes[0].TagImage(t, cluster.BaseImage, "busybox:1.37")
 	must(t, os.Symlink(filepath.Join(checkout, "deploy"), s.Shared("deploy")))
 	tutorial, err := os.ReadFile(filepath.Join(checkout, "docs", "tutorial.md"))
 	must(t, err)

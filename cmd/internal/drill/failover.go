@@ -38,20 +38,33 @@ func (d *drill) seal(ctx context.Context, step StepName) (string, error) {
 	if err != nil {
 		return "", unlessUnsealable(err)
 	}
-	// The controller now deletes the pod, which would hide a seal that has stopped nothing. The log's times show it.
+	// Deleting the pod would hide a seal that has stopped nothing. The log's times show it.
 	for _, v := range freed {
 		old.releasedAt = v.LastRelease.At
+	}
+	if err := d.awaitCleanup(ctx, old, lease.VolumeKey{Driver: d.driver, ID: claim.VolumeID}.Name()); err != nil {
+		return "", err
 	}
 	if err := d.startHolder(ctx, step); err != nil {
 		return "", err
 	}
-	if err := d.stop(ctx, old, nil); err != nil {
-		return "", err
+	return fmt.Sprintf("node %s stopped %s and released the volume, and %s on node %s took it", old.node, old.name, d.holder.name, d.holder.node), nil
+}
+
+// awaitCleanup returns once the node can use the sealed volume again. Until then the controller deletes each pod that tries.
+func (d *drill) awaitCleanup(ctx context.Context, old *writer, volume lease.Name) error {
+	if err := d.stopAll(ctx); err != nil {
+		return err
 	}
-	return fmt.Sprintf("node %s stopped %s and released the volume, and %s on node %s took it", old.node, old.name, d.holder.name, d.holder.node),
-		d.awaitNode(ctx, old.node, "to lose its taint", func(node *corev1.Node) bool {
-			return !slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == fencing.LostTaint })
-		})
+	if err := d.poll(ctx, "node "+old.node+" to unmount the sealed volume", func() (bool, error) {
+		proxies, _, err := lease.List[lease.Node](ctx, d.Admin.Store)
+		return !slices.ContainsFunc(proxies, func(proxy lease.Node) bool { return slices.Contains(proxy.Lost, volume) }), err
+	}); err != nil {
+		return err
+	}
+	return d.awaitNode(ctx, old.node, "to lose its taint", func(node *corev1.Node) bool {
+		return !slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == fencing.LostTaint })
+	})
 }
 
 // unlessUnsealable turns a refusal to seal into a skip. It is a limit of the storage or the node, and stops no writer.

@@ -55,7 +55,7 @@ func TestAnOutageStopsOnlyNewWriters(t *testing.T) {
 		n1.Tap.Partition()
 		writer.Do(rigtest.Mount)
 		leaver.Stop()
-		newcomer.Refused(rigtest.Mount, codes.Unavailable, "Running writers go on")
+		newcomer.Refused(rigtest.Mount, codes.Unavailable, "Running writers keep running")
 		mustNotReachDriver(t, n1, fresh, rig.Stage)
 
 		// The journal alone is enough for a proxy that starts during the outage.

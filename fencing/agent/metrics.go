@@ -91,7 +91,7 @@ func (m *metrics) observe(a *Agent, registry prometheus.Registerer) {
 		witnesses, _ := a.promise.Witnessed(now)
 		return float64(witnesses)
 	})
-	gauge("csi_fence_vouched", "Whether the node's auto volumes go on by its witnesses' word, with the store away.", nil, func(now rules.Instant) float64 {
+	gauge("csi_fence_vouched", "Whether the node's auto volumes keep running because its witnesses cannot reach the store either.", nil, func(now rules.Instant) float64 {
 		_, vouched := a.promise.Witnessed(now)
 		return one(vouched)
 	})

@@ -45,7 +45,7 @@ func (a *Agent) runForPromise(effect promise.Effect) {
 	case promise.WriteWitnessJournal:
 		a.tasks.Go(func() {
 			err := a.journal.WriteWitness(e.Op, *e.Value)
-			a.warn("cannot journal the witness's key, wards or consent", err)
+			a.warn("cannot journal this node's state as a witness", err)
 			a.tellPromise(promise.WitnessJournalWritten{Write: e, Err: err})
 		})
 	case promise.TrustPeers:

@@ -73,7 +73,7 @@ func explainGivesNoFalseAllClear(s *stage) {
 	s.hold("db/quiet", "db/quiet", "n3")
 	s.expect("explain quiet -n db", 0, allClear)
 	s.silence("n3")
-	wantProblem("quiet", "on this pod's node is silent", "The pod goes on")
+	wantProblem("quiet", "on this pod's node is silent", "The pod keeps running")
 	s.hold("db/quiet", "db/quiet", "n3", func(v *lease.Volume) { v.Hold.Policy.Failover = lease.FailoverAuto })
 	wantProblem("quiet", "probably sealed")
 

@@ -42,7 +42,7 @@ Exit codes: 0 safe, 1 not safe, 2 could not tell.`,
 	o.addFlags(cmd)
 	output.addFlag(cmd)
 	cmd.Flags().StringVar(&drained, "drained", "", "also require that this node holds nothing")
-	cmd.Flags().DurationVar(&wait, "wait", 0, "keep checking for this long until it is safe, even if the store is away")
+	cmd.Flags().DurationVar(&wait, "wait", 0, "keep checking for this long until it is safe, even if the store is unreachable")
 	completeFlag(cmd, "drained", o.completeNames("nodes"))
 	return answersByExitCode(cmd)
 }

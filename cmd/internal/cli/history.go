@@ -21,7 +21,7 @@ func newHistoryCommand() *cobra.Command {
 		Long: `Show who held each claim when, and why it moved. Also show who changed the mode or opened a maintenance window.
 
 A claim keeps its last release. Before that one, it keeps 6 ordinary handovers and 6 other releases, such as failovers.
-The cluster keeps the last 16 orders. Times are in UTC.
+The cluster keeps the last 16 changes of mode or maintenance. Times are in UTC.
 
 Exit codes: 0 shown, 1 the claim has no record, 2 could not tell.`,
 		Example:           "  csi-fence history data-pg -n db\n  csi-fence history -A -o json",

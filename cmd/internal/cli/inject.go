@@ -29,7 +29,7 @@ func (o *injectOptions) addFlags(flags *pflag.FlagSet) {
 	flags.Var(newChoice(&sidecar.ImagePullPolicy, "", oneOf(corev1.PullAlways, corev1.PullIfNotPresent, corev1.PullNever)), "image-pull-policy", "Always, IfNotPresent or Never")
 	flags.StringArrayVar(&sidecar.ImagePullSecrets, "image-pull-secret", nil, "Secret in the driver's namespace to pull the image with (repeatable)")
 	flags.Var(newChoice(&sidecar.Mode, lease.ModeEnforce, lease.ParseMode), "mode", "enforce, or observe to only report")
-	flags.Var(newChoice(&sidecar.Failover, lease.FailoverManual, lease.ParseFailover), "failover", "manual, detach or auto, for volumes that do not say")
+	flags.Var(newChoice(&sidecar.Failover, lease.FailoverManual, lease.ParseFailover), "failover", "manual, detach or auto, for volumes with no annotation")
 	flags.StringVar(&sidecar.Watchdog, "watchdog", "", "the node's watchdog device, which auto failover needs. Not safe on a VM that can be paused")
 	flags.DurationVar(&sidecar.SelfFenceAfter.Duration, "self-fence-after", 0, "the proxy's --self-fence-after")
 	flags.DurationVar(&sidecar.WatchdogTimeout.Duration, "watchdog-timeout", 0, "the proxy's --watchdog-timeout")

@@ -32,7 +32,7 @@ func newProxyCommand() *cobra.Command {
 	var o proxyOptions
 	cmd := &cobra.Command{
 		Use:   "proxy",
-		Short: "Stand between kubelet and a CSI driver, and let a mount through only with the volume's Lease",
+		Short: "Run between kubelet and a CSI driver, and let a mount through only with the volume's Lease",
 		Example: `  # As inject and the webhook run it, beside the driver
   csi-fence proxy --endpoint unix:///fence/csi.sock --csi-address unix:///csi/csi.sock --node-name n1 --state-dir /fence/state`,
 		Args: cobra.NoArgs,

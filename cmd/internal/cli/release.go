@@ -73,7 +73,7 @@ func (o *releaseOptions) validate(cmd *cobra.Command, args []string) error {
 		return errors.New("--cancel releases nothing, so it does not take --node-is-off")
 	case o.cancel:
 	case !byNode && o.order.Token == 0:
-		return errors.New("--fencing-token is needed, so that no later holder is hit; csi-fence status shows it")
+		return errors.New("--fencing-token is needed, so that no later holder is stopped by mistake; csi-fence status shows it")
 	case strings.TrimSpace(o.order.Reason) == "":
 		return errors.New("--reason is needed, for the record")
 	case len(o.order.Reason) > longestReason:
@@ -187,7 +187,7 @@ func writeReleasePlan(w io.Writer, plan *admin.ReleasePlan, movesPods bool) erro
 		say("Node %s will be tainted until it has unmounted what it lost. The pods that use these volumes there will be force-deleted, unless they still write another.", node)
 	}
 	for _, v := range plan.Kept {
-		say("Volume %s stays with the proxy that runs there today.", v.Subject)
+		say("Volume %s stays with the proxy that runs there now.", v.Subject)
 	}
 	if plan.LiveDriver != "" {
 		fmt.Fprintln(w, red.paint(w, "warning:"), "node", node, "is on: the proxy of driver", printable(plan.LiveDriver), "there sends heartbeats. Make sure that these volumes are unmounted.")

@@ -158,7 +158,7 @@ func releaseCanBeCancelled(s *stage) {
 	ctx, interrupt := context.WithCancel(s.t.Context())
 	output := waiting(ctx)
 	interrupt()
-	s.requirePhrases(output(), "The request stands", "csi-fence release data -n db --cancel")
+	s.requirePhrases(output(), "The request is still in force", "csi-fence release data -n db --cancel")
 	asked := s.volume("db/data")
 	if asked.Hold.Seal == nil {
 		s.t.Fatal("the request went with the command")

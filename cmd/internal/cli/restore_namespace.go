@@ -56,7 +56,7 @@ func warnIfTerminating(cmd *cobra.Command, kube kubernetes.Interface, name strin
 	ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Second)
 	defer cancel()
 	if namespace, err := kube.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{}); err == nil && namespace.DeletionTimestamp != nil {
-		warn(cmd, fmt.Sprintf("namespace %s is being deleted, so no proxy can write a record or take an order. "+
+		warn(cmd, fmt.Sprintf("namespace %s is being deleted, so no proxy can write a record or receive a command. "+
 			"To get it back: csi-fence %s --lease-namespace %[1]s. Remove no finalizer: a volume whose record is gone can get two writers.",
 			name, restoreNamespaceCommand))
 	}

@@ -53,7 +53,7 @@ func newRootCommand() *cobra.Command {
 		newStatusCommand(), newExplainCommand(), newHistoryCommand(), newAuditCommand(), newCheckCommand(), newVerifyCommand(),
 		newDoctorCommand(), newSupportBundleCommand())
 	group("A test, on a scratch claim:", newDrillCommand())
-	group("Orders:", newReleaseCommand(), newMaintenanceCommand(), newModeCommand(), newCleanupCommand(), newRestoreNamespaceCommand())
+	group("Actions, which change the cluster:", newReleaseCommand(), newMaintenanceCommand(), newModeCommand(), newCleanupCommand(), newRestoreNamespaceCommand())
 	group("Manifests:", newInjectCommand(), newUninjectCommand())
 	group("Servers, which the chart and inject run:", newProxyCommand(), newControllerCommand(), newLocalDriverCommand())
 	root.AddCommand(newVersionCommand(), newUninstallGuardCommand(), newDrillPodCommand())

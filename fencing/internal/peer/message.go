@@ -52,7 +52,7 @@ var size = binary.Size(body{}) + sha256.Size
 
 var (
 	errMalformed = errors.New("it is not a message of this version")
-	errStranger  = errors.New("its sender is neither a witness nor a ward of this node")
+	errStranger  = errors.New("its sender is not a witness of this node, and this node is not its witness")
 	errForged    = errors.New("it was not made with its sender's key")
 )
 

@@ -100,7 +100,7 @@ func (m *step) advanceExit() {
 		}
 	}
 	if promise := *m.promise(); x.sealing && m.Promising() && !promise.Overdue(m.clock.Now) {
-		m.emit(Log{Level: slog.LevelWarn, Message: "the proxy has to stop while its promise stands, so it seals its auto volumes"})
+		m.emit(Log{Level: slog.LevelWarn, Message: "the proxy has to stop and cannot withdraw its promise, so it seals its auto volumes"})
 		promise.Deadline, m.again = m.clock.Now, true
 		m.journal.Set(promise)
 	}
@@ -162,7 +162,7 @@ func (e ShutdownChecked) apply(m *step) {
 	x.checking, x.checkAt, x.writersRunning = false, m.clock.Now.Add(exitPoll), e.WritersRunning
 	switch watching := x.stage == watchingKubelet; {
 	case watching && (e.KubeletStopped || e.Announced):
-		m.emit(Log{Level: slog.LevelInfo, Message: "the node is shutting down: its auto volumes are sealed, and move when its promise has run out"})
+		m.emit(Log{Level: slog.LevelInfo, Message: "the node is shutting down: its auto volumes are sealed, and move to another node after the usual failover time"})
 		x.stage, x.announced, x.checkAt = awaitingWriters, e.Announced, 0
 	case watching && !x.lastCheck:
 		x.checkAt = min(x.checkAt, x.told.Add(m.ownPod().WatchFor))

@@ -100,7 +100,7 @@ func (m *step) takeVouch(from lease.PeerKey, vouch peer.Message) {
 	if deadline := until.Add(promise.Terms.SelfFenceAfter); until != 0 && deadline > promise.Deadline {
 		promise.Deadline = deadline
 		if m.journal.Set(promise); !w.vouched {
-			m.emit(Log{Level: slog.LevelWarn, Message: "this node's witnesses cannot reach the store either, so its auto volumes go on"})
+			m.emit(Log{Level: slog.LevelWarn, Message: "this node's witnesses cannot reach the store either, so its auto volumes keep running"})
 		}
 		w.vouched = true
 	}

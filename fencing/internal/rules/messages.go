@@ -65,7 +65,7 @@ func Releasing(m Mount, failures UndoFailures, openers []Opener) string {
 	switch {
 	case m.State == Unmounting && failures.Count > 0:
 		return fmt.Sprintf("the driver fails %s with %s: read the driver's log on this node for the reason. "+
-			"The call is repeated, at least every 2 minutes. If the driver cannot be mended, reboot the node", call, failures.Code)
+			"The call is repeated, at least every 2 minutes. If the driver cannot be fixed, reboot the node", call, failures.Code)
 	case m.State == Unmounting:
 		return "the driver has not finished unmounting it"
 	case m.KeptOpen:

@@ -21,7 +21,7 @@ func (e damagedJournal) Error() string {
 	if errors.Is(e.cause, lease.ErrNewerFormat) {
 		return e.cause.Error()
 	}
-	return e.cause.Error() + ". Restore that file, or move it away: the proxy then adopts the volume's mounts afresh"
+	return e.cause.Error() + ". Restore that file, or move it away: the proxy then adopts the volume's mounts again"
 }
 
 func isDamage(err error) bool {
@@ -43,7 +43,7 @@ func (c *call) undecided(err error) *fencing.Refusal {
 	if isDamage(err) {
 		return fencing.Refuse(fencing.Damaged, "volume %s is blocked: %v.", subject, err)
 	}
-	return fencing.Refuse(fencing.Unavailable, "volume %s has to wait: %v. Running writers go on, and kubelet tries again.", subject, err)
+	return fencing.Refuse(fencing.Unavailable, "volume %s has to wait: %v. Running writers keep running, and kubelet tries again.", subject, err)
 }
 
 // explain puts a refusal that the rules made into words.

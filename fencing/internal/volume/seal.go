@@ -116,7 +116,7 @@ func (m *step) sealChanged(last *rules.Entry) {
 		m.emit(Count{Metric: Seals, Label: string(cause)})
 		m.alarm(cluster.EventSealed, rules.SealedMessage(*e, m.node.Node))
 	case e.Seal == rules.Unsealed && e.NeedsHold():
-		m.alarm(cluster.EventResumed, fmt.Sprintf("volume %s is node %s's still, and its writers resume.", e.Subject, m.node.Node))
+		m.alarm(cluster.EventResumed, fmt.Sprintf("volume %s is still held by node %s, and its writers resume.", e.Subject, m.node.Node))
 	}
 	m.startSeal()
 }

@@ -116,7 +116,7 @@ func (m *step) outOfTurn(c *call) (refusal *fencing.Refusal, wait bool) {
 		// kubelet makes no other call for the volume while this one is open.
 		inTheWay := published || slices.ContainsFunc(m.node.Pods, func(pod rules.Pod) bool { return !pod.Terminal && pod.Uses(e.Claim) && ready(pod) })
 		return fencing.Refuse(fencing.Held, "volume %s has to wait until this node has the pod's volume %s. "+
-			"They are taken in that order, so that two pods cannot each win one.", e.Subject, lacking), !inTheWay
+			"They are taken in that order, so that two pods cannot each hold one and wait for the other.", e.Subject, lacking), !inTheWay
 	}
 	if !e.Holds() && !slices.ContainsFunc(pods, func(pod rules.Pod) bool { return q.HasWon(pod, true) }) {
 		if refusal := m.leaveForAnother(c); refusal != nil {

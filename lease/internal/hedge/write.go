@@ -10,7 +10,7 @@ import (
 	"github.com/csi-fence/csi-fence/lease"
 )
 
-var errUnknown = errors.New("a server did not answer, and the record has changed since: the write may or may not have landed")
+var errUnknown = errors.New("a server did not answer, and the record has changed since: the write may or may not have taken effect")
 
 // Swap is Call for a compare-and-swap that writes next. At most one attempt can land, and the others then meet
 // a conflict of its making. So a conflict is reported only if every attempt met one; otherwise the record is read back.

@@ -129,8 +129,8 @@ func auditDisks(f *finding.List, pvs []*corev1.PersistentVolume, concerns func(*
 		switch disks, same := ofHandle[key], handles[key]; {
 		case len(disks) > 1 && same[0] == pv && slices.ContainsFunc(same, concerns):
 			f.Add(finding.Problem, "same-handle", "%s have the handle %q, and lead to different storage: %s, and %s. "+
-				"kubelet and csi-fence take them for one volume, so their pods wait for each other, and one can get the other's data.", verdict.Some("PV", namesOfPVs(same)), key.ID, disks[0], disks[1]).
-				AddStep("Make one anew with a handle of its own. Set its reclaim policy to Retain before you delete it.")
+				"kubelet and csi-fence treat them as one volume, so their pods wait for each other, and one can get the other's data.", verdict.Some("PV", namesOfPVs(same)), key.ID, disks[0], disks[1]).
+				AddStep("Create one of them again, with a handle of its own. Set its reclaim policy to Retain before you delete it.")
 		case len(disks) == 1:
 			d = disks[0]
 		case d == (disk{}) && pv.Spec.CSI != nil:
@@ -160,7 +160,7 @@ func auditServers(f *finding.List, name string, byServer map[string][]*corev1.Pe
 		for _, other := range servers[i+1 : max(i+1, min(len(servers), mostServers))] {
 			if both := slices.Concat(pvs, byServer[other]); d.mayBe(disk{name, other}) && slices.ContainsFunc(both, concerns) {
 				f.Add(finding.Warning, "same-disk", "%s lead to %s on servers %s and %s. If those are one server, csi-fence cannot keep their writers apart.",
-					verdict.Some("PV", namesOfPVs(both)), name, server, other).AddStep("Spell the server alike in all of them, so that this can be told.")
+					verdict.Some("PV", namesOfPVs(both)), name, server, other).AddStep("Use the same name for the server in all of them, so that audit can compare them.")
 			}
 		}
 	}
@@ -191,12 +191,12 @@ func auditSameDisk(f *finding.List, disk string, pvs []*corev1.PersistentVolume)
 		oneHandle = oneHandle && first != nil && csi != nil && csi.Driver == first.Driver && csi.VolumeHandle == first.VolumeHandle
 		exclusive = exclusive || slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteOnce) || slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteOncePod)
 	}
-	severity, outcome := finding.Problem, "csi-fence takes them for different volumes, so it cannot keep their writers apart."
+	severity, outcome := finding.Problem, "csi-fence treats them as different volumes, so it cannot keep their writers apart."
 	switch {
 	case !exclusive:
 		severity, outcome = finding.Warning, "That is sound only if their pods are built to share files."
 	case oneHandle:
-		outcome = "Enforcing takes them for one volume, so the pods of one wait for those of the other."
+		outcome = "Enforcing treats them as one volume, so the pods of one wait for those of the other."
 	}
 	f.Add(severity, "same-disk", "%s lead to the same %s. %s", verdict.Some("PV", names), disk, outcome).
 		AddStep("See whose they are. Set the reclaim policy to Retain before you delete one, or the data of both goes with it.", append([]string{"kubectl", "get", "pv"}, names...)...)

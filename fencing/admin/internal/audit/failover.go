@@ -37,7 +37,7 @@ func auditFailover(f *finding.List, claims []*auditedClaim, workloads []workload
 		for _, a := range auto {
 			if i := slices.IndexFunc(all, func(b use) bool { return b.staysBehind(a) }); i >= 0 {
 				f.Add(finding.Warning, "mixed-failover", "%s uses claim %s, whose failover is auto, and writes claim %s, which does not fail over that way. "+
-					"An outage stops the pod for the first, and the second can keep it from moving.", w, a.claim, all[i].claim).
+					"An outage stops the pod because of the first claim, and the second claim can keep the pod from moving.", w, a.claim, all[i].claim).
 					AddStep("Give all the volumes that a pod writes the same failover.")
 				break
 			}

@@ -41,7 +41,7 @@ func (c *auditedClaim) adviseLocalDriver(f *finding.List, found *finding.Finding
 	found.AddStep("Keep the data when the claim goes:", retainCommand(c.pv)...)
 
 	pv := c.localPV(directory, data.nodes)
-	text := "Create them anew. If the directory is a disk of its own, add requireMountpoint: \"true\" beside its path."
+	text := "Create them again. If the directory is a disk of its own, add requireMountpoint: \"true\" beside its path."
 	switch {
 	case len(data.nodes) > 1 && pv.Spec.NodeAffinity == nil:
 		text += " Its pods are on " + verdict.Some("node", data.nodes) + ": unless that is one shared directory, each has other data, so add a nodeAffinity for the one to keep."

@@ -86,7 +86,7 @@ func checkProxies(f *finding.List, all []verdict.Proxy) {
 				f.Add(finding.Problem, "failing-over", "node %s has lost volumes of driver %s, and stays tainted until its proxy has cleaned up after them", p.Node, driver).AddTaintSteps(p)
 			}
 		}
-		report(finding.Warning, "no-witnesses", "driver %s promises with no witnesses on %s, so an outage of the store stops the auto volumes there",
+		report(finding.Warning, "no-witnesses", "driver %s has auto volumes and no witnesses on %s, so an outage of the store stops the auto volumes there",
 			func(p verdict.Proxy) bool { return p.Unwitnessed })
 		report(finding.Warning, "observing", "driver %s only observes on %s", func(p verdict.Proxy) bool { return p.Wrapped && p.Mode != lease.ModeEnforce })
 	}

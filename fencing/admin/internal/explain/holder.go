@@ -152,7 +152,7 @@ func (s *podState) stuckRollout(holders []*corev1.Pod) *appsv1.Deployment {
 func (s *podState) explainUnreachableHolder(f *finding.List, c verdict.Claim) {
 	node := c.Holder.Node
 	if c.Holder.Replaced {
-		f.Add(finding.Problem, "holder-unreachable", "volume %s is held by an earlier proxy of node %s. The one that runs there today has another state directory, and cannot release it.", c.Ref, node).
+		f.Add(finding.Problem, "holder-unreachable", "volume %s is held by an earlier proxy of node %s. The one that runs there now has another state directory, and cannot release it.", c.Ref, node).
 			AddStrandedSteps(c)
 		return
 	}

@@ -39,7 +39,7 @@ func (s *podState) explainDamage(f *finding.List, c verdict.Claim) {
 		found.AddStep("Do not delete the record. Run the newer csi-fence everywhere:", "csi-fence", "status", "--nodes")
 		return
 	}
-	found.AddStep("Stop every pod that waits for the volume: once the record is gone, any of them could win it from the writer.", s.kubectl("describe", "pvc", c.Name)...)
+	found.AddStep("Stop every pod that waits for the volume: once the record is gone, any of them could get it while the writer runs.", s.kubectl("describe", "pvc", c.Name)...)
 	const retaken = " The node that has the volume mounted takes it again."
 	if namespace := s.records.LeaseNamespace; namespace != "" {
 		found.AddStep("Remove the record's finalizer.", shell.Kubectl(namespace, "patch", "lease", record, "--type", "merge", "-p", `{"metadata":{"finalizers":null}}`)...)

@@ -60,7 +60,7 @@ func (s *podState) explainOwnProxy(f *finding.List, u podClaim) {
 	if s.isHolder(c) && (c.Policy.Failover == lease.FailoverAuto || c.Policy.WhyManual == lease.ObstacleNoController) {
 		effect = "Under failover auto it has probably sealed the volume and stopped this pod, whatever Kubernetes shows."
 	} else if s.runs() {
-		effect = "The pod goes on, but cannot be unmounted or replaced until the proxy is back."
+		effect = "The pod keeps running, but cannot be unmounted or replaced until the proxy is back."
 	}
 	f.Add(finding.Problem, "proxy-down", "the proxy of driver %s on this pod's node is %s. %s", c.Driver, state, effect).
 		AddLogStep("Find the driver's pod, and read the log of its csi-fence container:", node)

@@ -109,7 +109,7 @@ func (s *podState) explainAffinity(f *finding.List, u podClaim) (excluded bool) 
 		where = "only " + verdict.Some("node", allowed)
 	}
 	f.Add(finding.Problem, "node-affinity", "the pod is on node %s, but the node affinity of PV %s allows %s. kubelet will never mount it here.", node.Name, u.pv.Name, where).
-		AddStep("Have the pod scheduled anew. If it lands here again, look for a nodeName in its spec, or for a second scheduler.", s.kubectl("delete", "pod", s.pod.Name)...)
+		AddStep("Have the pod scheduled again. If it gets the same node, look for a nodeName in its spec, or for a second scheduler.", s.kubectl("delete", "pod", s.pod.Name)...)
 	return true
 }
 

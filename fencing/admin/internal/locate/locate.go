@@ -67,7 +67,7 @@ func search(ctx context.Context, c *client.Client, claim lease.Ref, pv string) (
 	case 1:
 		return volumes[0], nil
 	default:
-		return lease.Volume{}, fmt.Errorf("%d records go by the name %q, and its PV cannot be read to tell them apart", len(volumes), claim.Name)
+		return lease.Volume{}, fmt.Errorf("%d records have the name %q, and its PV cannot be read to tell them apart", len(volumes), claim.Name)
 	}
 }
 

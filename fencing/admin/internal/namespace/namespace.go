@@ -74,7 +74,7 @@ func finishDeletion(ctx context.Context, c *client.Client, old *corev1.Namespace
 		return false, err
 	})
 	if errors.Is(err, poll.ErrTimeout) {
-		return fmt.Errorf("namespace %s still waits for the finalizers %q, which are not csi-fence's: see to those, and repeat this", old.Name, others)
+		return fmt.Errorf("namespace %s still waits for the finalizers %q, which are not csi-fence's: have those removed, and repeat this", old.Name, others)
 	}
 	return err
 }

@@ -134,8 +134,8 @@ func (p *Plan) assignVolumes(held []lease.Volume, live []lease.NodeKey, nodeIsOf
 	case len(silent) > 0:
 		p.Take = silent
 	case len(replaced) > 0 && !nodeIsOff:
-		return fmt.Errorf("volume %s is held by an earlier proxy of node %s, and the one that runs there today cannot release it. %s "+
-			"If so, repeat this with --node-is-off, which leaves alone what today's proxy holds", replaced[0].Subject, p.Node, finding.CheckEarlierWriter)
+		return fmt.Errorf("volume %s is held by an earlier proxy of node %s, and the one that runs there now cannot release it. %s "+
+			"If so, repeat this with --node-is-off, which does not touch the volumes of the current proxy", replaced[0].Subject, p.Node, finding.CheckEarlierWriter)
 	case len(replaced) > 0:
 		p.Take, p.Kept, p.Replaced = replaced, answering, true
 	case nodeIsOff:

@@ -51,7 +51,7 @@ func seal(ctx context.Context, c *client.Client, plan *Plan, limit time.Duration
 	if len(asked) == 0 {
 		return nil, err
 	}
-	c.Progress("Waiting for node " + plan.Node + " to seal. Ctrl-C ends the wait, and leaves the request standing.")
+	c.Progress("Waiting for node " + plan.Node + " to seal. Ctrl-C ends the wait, and does not withdraw the request.")
 	waited := poll.Until(ctx, limit, func() (bool, error) {
 		for _, shown := range slices.Clone(asked) {
 			v, readErr := lease.Get[lease.Volume](ctx, c.Store, shown.Name())
@@ -82,7 +82,7 @@ func seal(ctx context.Context, c *client.Client, plan *Plan, limit time.Duration
 	case errors.Is(waited, poll.ErrTimeout):
 		waited = fmt.Errorf("after %s, node %s has not sealed volume %s%s", limit, plan.Node, asked[0].Subject, sealDetail(ctx, c, asked[0]))
 	}
-	return sealed, errors.Join(err, fmt.Errorf("%w. The request stands: the proxy keeps the writer stopped until it has sealed and released the volume, "+
+	return sealed, errors.Join(err, fmt.Errorf("%w. The request is still in force: the proxy keeps the writer stopped until it has sealed and released the volume, "+
 		"and the controller then moves the workload. To withdraw the request: %s", waited, cancelCommand(plan.Node, asked)))
 }
 
@@ -90,7 +90,7 @@ func seal(ctx context.Context, c *client.Client, plan *Plan, limit time.Duration
 func whyNotSealed(shown, v lease.Volume) error {
 	switch held := v.HeldBy(shown.Hold.Journal); {
 	case held && v.Hold.SealDeclined != "":
-		return fmt.Errorf("node %s has declined to seal volume %s, because %s. Its writers go on. %s", v.Hold.Node, v.Subject, v.Hold.SealDeclined, stopInstead(v))
+		return fmt.Errorf("node %s has declined to seal volume %s, because %s. Its writers keep running. %s", v.Hold.Node, v.Subject, v.Hold.SealDeclined, stopInstead(v))
 	case held && v.Token == shown.Token && v.Hold.Writer == shown.Hold.Writer:
 		return fmt.Errorf("the request to seal volume %s was withdrawn, and node %s still holds it", v.Subject, v.Hold.Node)
 	case v.LastRelease == nil || v.LastRelease.Token < shown.Token:

@@ -119,17 +119,20 @@ func Delegate(dir string) error {
 	return err
 }
 
-func enterCgroup() error {
-	err := Cgroup("").each(func(dir string) error {
-		if err := makeCgroup(dir); err != nil {
-			return err
-		}
-		// Weigh as much as several processes, so that a build nearby does not starve the heartbeats.
+// favour gives the cgroup eight times the usual share of the CPU, in whichever version has that controller.
+func (c Cgroup) favour() error {
+	return c.each(func(dir string) error {
 		_ = os.WriteFile(filepath.Join(dir, "cpu.shares"), []byte("8192"), 0)
-		return Delegate(dir)
+		_ = os.WriteFile(filepath.Join(dir, "cpu.weight"), []byte("800"), 0)
+		return nil
 	})
-	if err != nil {
+}
+
+func enterCgroup() error {
+	const controlPlane Cgroup = "control-plane"
+	if err := errors.Join(Cgroup("").each(makeCgroup), Cgroup("").each(Delegate)); err != nil {
 		return err
 	}
-	return Cgroup("control-plane").Add(os.Getpid())
+	// Neither a build nearby nor eight busy nodes may starve the API servers: every promise would run out.
+	return errors.Join(controlPlane.Add(os.Getpid()), Cgroup("").favour(), controlPlane.favour())
 }

@@ -137,7 +137,7 @@ func (g *gateScript) nodeScope(t *scenario) {
 	g.create(t, v.writerPod("outsider", on(g.Nodes[0])))
 	helper := v.awaitWriter(t, main)
 	v.awaitWriting(t, main)
-	g.awaitEvent(t, "outsider", "held by node n2")
+	g.awaitEvent(t, "outsider", "pod default/main", "pod default/helper", "on node n2")
 
 	g.delete(t, main.Pod)
 	g.awaitGone(t, main.Pod)

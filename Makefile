@@ -9,6 +9,8 @@ GO_BUILD := go build -tags grpcnotrace -ldflags '$(LDFLAGS)'
 TOOLS := $(CURDIR)/.tools
 
 export CGO_ENABLED := 0
+# lint runs go vet, so go test need not analyse every dependency again.
+export GOFLAGS := $(shell go env GOFLAGS) -vet=off
 export PATH := $(TOOLS)/bin:$(PATH)
 
 .PHONY: help build test lint clean

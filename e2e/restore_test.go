@@ -35,7 +35,7 @@ func TestRestoringTheAPIServersEtcd(t *testing.T) {
 	n2.Signal(t, unix.SIGKILL, "/csi-fence", "controller")
 	restore(t)
 	s.StartAPIServers(t)
-	s.fence(t, "check", "--wait", "2m")
+	s.fence(t, "check", "--without-controller", "--wait", "2m")
 	if hold := moved.record(t); hold.Hold == nil || string(hold.Hold.Writer.UID) != current.UID || hold.Token < token {
 		t.Fatalf("check is safe while the record has %+v and token %d, and not %s and token %d", hold.Hold, hold.Token, current, token)
 	}

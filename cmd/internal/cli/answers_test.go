@@ -172,6 +172,7 @@ func nothingIsSafeOrAutoWithNoController(s *stage) {
 	s.expectNone("status -n db", 0, []string{" auto "}, "controller")
 	stop()
 	s.expect("check", exitNo, "problem: no controller is running")
+	s.expect("check --without-controller", 0, "warning: no controller is running", "Safe.")
 	s.expect("status -n db", 0, " manual ", "not auto: no controller is running")
 }
 

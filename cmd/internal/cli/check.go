@@ -1,11 +1,14 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
+
+	"github.com/csi-fence/csi-fence/fencing/admin"
 )
 
 func newCheckCommand() *cobra.Command {
@@ -13,6 +16,7 @@ func newCheckCommand() *cobra.Command {
 	var output outputFormat
 	var drained string
 	var wait time.Duration
+	var withoutController bool
 	cmd := &cobra.Command{
 		Use:   "check",
 		Short: "Say whether it is safe to take a node or the control plane down",
@@ -36,19 +40,26 @@ Exit codes: 0 safe, 1 not safe, 2 could not tell.`,
 			if err != nil {
 				return couldNotTell(err)
 			}
-			return runCheck(cmd, op, output, drained, wait)
+			check := op.Check
+			if withoutController {
+				check = op.CheckWithoutController
+			}
+			return runCheck(cmd, check, output, drained, wait)
 		},
 	}
 	o.addFlags(cmd)
 	output.addFlag(cmd)
 	cmd.Flags().StringVar(&drained, "drained", "", "also require that this node holds nothing")
 	cmd.Flags().DurationVar(&wait, "wait", 0, "keep checking for this long until it is safe, even if the store is unreachable")
+	cmd.Flags().BoolVar(&withoutController, "without-controller", false, "only warn about a controller that has stopped, as it must during a restore of etcd")
 	completeFlag(cmd, "drained", o.completeNames("nodes"))
 	return answersByExitCode(cmd)
 }
 
-func runCheck(cmd *cobra.Command, op *operator, output outputFormat, drained string, wait time.Duration) error {
-	safety, err := op.Check(cmd.Context(), drained, wait)
+type checker func(ctx context.Context, drained string, wait time.Duration) (admin.Safety, error)
+
+func runCheck(cmd *cobra.Command, check checker, output outputFormat, drained string, wait time.Duration) error {
+	safety, err := check(cmd.Context(), drained, wait)
 	if err != nil {
 		return couldNotTell(err)
 	}

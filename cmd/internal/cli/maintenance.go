@@ -48,7 +48,7 @@ func newMaintenanceStartCommand() *cobra.Command {
 				return err
 			}
 			if check {
-				if err := runCheck(cmd, op, "", "", cmp.Or(limit, math.MaxInt64)); err != nil {
+				if err := runCheck(cmd, op.Check, "", "", cmp.Or(limit, math.MaxInt64)); err != nil {
 					return err
 				}
 			}

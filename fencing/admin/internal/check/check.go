@@ -28,11 +28,18 @@ type Result struct {
 	Findings finding.List
 }
 
+// Question is what the caller has done on purpose.
+type Question struct {
+	// Drained names a node that must hold nothing.
+	Drained           string
+	WithoutController bool
+}
+
 // Run implements admin.Client.Check.
-func Run(ctx context.Context, c *client.Client, drained string, wait time.Duration) (safety Result, err error) {
+func Run(ctx context.Context, c *client.Client, question Question, wait time.Duration) (safety Result, err error) {
 	var heartbeats verdict.Heartbeats
 	waited := poll.Until(ctx, wait, func() (bool, error) {
-		if safety, err = checkOnce(ctx, c, &heartbeats, drained); safety.Safe || wait <= 0 || errors.Is(err, errNoSuchNode) {
+		if safety, err = checkOnce(ctx, c, &heartbeats, question); safety.Safe || wait <= 0 || errors.Is(err, errNoSuchNode) {
 			return true, nil
 		}
 		if err != nil {
@@ -50,7 +57,7 @@ func Run(ctx context.Context, c *client.Client, drained string, wait time.Durati
 
 var errNoSuchNode = errors.New("there is no such node")
 
-func checkOnce(ctx context.Context, c *client.Client, heartbeats *verdict.Heartbeats, drained string) (Result, error) {
+func checkOnce(ctx context.Context, c *client.Client, heartbeats *verdict.Heartbeats, question Question) (Result, error) {
 	sighting := leader.Look(ctx, c)
 	for {
 		if _, err := proxies.AwaitKnown(ctx, c, heartbeats, func(all []lease.Node) []lease.Node { return verdict.Running(all, heartbeats.Silent) }); err != nil {
@@ -70,7 +77,7 @@ func checkOnce(ctx context.Context, c *client.Client, heartbeats *verdict.Heartb
 			continue
 		}
 		facts.Silent = func(n lease.Node) bool { return !heartbeats.Live(n) }
-		return judgeSafety(facts, around, drained)
+		return judgeSafety(facts, around, question)
 	}
 }
 

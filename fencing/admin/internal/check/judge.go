@@ -18,7 +18,8 @@ import (
 )
 
 // judgeSafety leaves ages out of its findings, so that progress prints each of them once.
-func judgeSafety(facts verdict.Facts, around surroundings, drained string) (Result, error) {
+func judgeSafety(facts verdict.Facts, around surroundings, question Question) (Result, error) {
+	drained := question.Drained
 	known := slices.ContainsFunc(facts.CSINodes, func(n *storagev1.CSINode) bool { return n.Name == drained }) ||
 		slices.ContainsFunc(facts.Records.Nodes, func(n lease.Node) bool { return n.Node == drained })
 	if drained != "" && !known {
@@ -27,7 +28,7 @@ func judgeSafety(facts verdict.Facts, around surroundings, drained string) (Resu
 	var f finding.List
 	judge := verdict.NewJudge(facts)
 	checkProxies(&f, judge.Proxies())
-	checkController(&f, around.controller, facts)
+	checkController(&f, around.controller, facts, question.WithoutController)
 	checkNodes(&f, around.nodes, judge.Proxies())
 	for _, what := range around.unseen {
 		f.Add(finding.Warning, "unseen", "you may not read %s", what)
@@ -92,14 +93,15 @@ func checkProxies(f *finding.List, all []verdict.Proxy) {
 	}
 }
 
-// checkController only warns where the gate has always run without one.
-func checkController(f *finding.List, state leader.State, facts verdict.Facts) {
+// checkController only warns where the gate has always run without one, or the caller has stopped it.
+func checkController(f *finding.List, state leader.State, facts verdict.Facts, onPurpose bool) {
 	if !state.IsDown() {
 		return
 	}
 	severity := finding.Warning
-	if state == leader.Stopped || len(facts.Records.Cluster.Failover) > 0 ||
-		slices.ContainsFunc(facts.Records.Volumes, func(v lease.Volume) bool { return v.Hold != nil && v.Hold.Policy.Failover != lease.FailoverManual }) {
+	needed := state == leader.Stopped || len(facts.Records.Cluster.Failover) > 0 ||
+		slices.ContainsFunc(facts.Records.Volumes, func(v lease.Volume) bool { return v.Hold != nil && v.Hold.Policy.Failover != lease.FailoverManual })
+	if needed && !onPurpose {
 		severity = finding.Problem
 	}
 	f.Add(severity, "no-controller", "no controller is running, so no volume leaves a lost node by itself, and no maintenance window ends").

@@ -4,10 +4,12 @@
 //
 // No test holds a list of what was offered. Each asks the release and this tree the same questions,
 // and fails if an answer of the release is missing or has changed. This tree may offer more.
+// The only exceptions are the wrong results in corrected.
 package compat
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"maps"
 	"os"
@@ -78,10 +80,13 @@ func wantKept(t *testing.T, old build, look func(build) surface, landmarks ...st
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(before)) {
-		if now, found := after[name]; !found {
-			t.Errorf("%s: gone", name)
-		} else if now != before[name] {
-			t.Errorf("%s: was %q, is %q", name, before[name], now)
+		want := cmp.Or(corrected[name], before[name])
+		now, found := after[name]
+		if !found {
+			now = gone
+		}
+		if now != want {
+			t.Errorf("%s: is %q, want %q", name, now, want)
 		}
 	}
 	t.Logf("compared %d facts", len(before))

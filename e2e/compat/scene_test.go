@@ -47,7 +47,11 @@ func (s *scene) addNode(name string, flags ...string) *rigtest.Node {
 	ctx, n := s.t.Context(), s.Machine(name, flags...)
 	object := metav1.ObjectMeta{Name: n.Name}
 	ready := corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}}
-	_, nodeErr := s.Kube.CoreV1().Nodes().Create(ctx, &corev1.Node{ObjectMeta: object, Status: ready}, metav1.CreateOptions{})
+	node, err := s.Kube.CoreV1().Nodes().Create(ctx, &corev1.Node{ObjectMeta: object, Status: ready}, metav1.CreateOptions{})
+	must(s.t, err)
+	// The API server taints a new node as not ready, and the controller that would lift that does not run here.
+	node.Spec.Taints = nil
+	_, nodeErr := s.Kube.CoreV1().Nodes().Update(ctx, node, metav1.UpdateOptions{})
 	drivers := storagev1.CSINodeSpec{Drivers: []storagev1.CSINodeDriver{{Name: s.Driver, NodeID: n.Name}}}
 	_, csiNodeErr := s.Kube.StorageV1().CSINodes().Create(ctx, &storagev1.CSINode{ObjectMeta: object, Spec: drivers}, metav1.CreateOptions{})
 	must(s.t, nodeErr, csiNodeErr, n.Driver.Start(), n.StartProxy(s.build.binary(), n.Flags...))

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -153,4 +154,19 @@ func (c *chaos) killController() time.Duration {
 	force := meta.DeleteOptions{GracePeriodSeconds: new(int64(0))}
 	must(c, c.site.CoreV1().Pods(fenceNamespace).DeleteCollection(c.Context(), force, meta.ListOptions{}))
 	return 0
+}
+
+func TestAFaultEndsWhenItsNodeLosesPower(t *testing.T) {
+	t.Parallel()
+	node := newSiteWith(t, cluster.Options{Nodes: 1, ExpectResets: true}).Nodes[0]
+	var reset sync.WaitGroup
+	reset.Go(func() { node.PowerOff(t) })
+	defer reset.Wait()
+
+	// The node has no proxy, so only the loss of power can end this wait.
+	node.Signal(t, unix.SIGKILL, proxyProcess...)
+	if node.On() {
+		t.Error("the fault ended with no process to kill, on a node that has power")
+	}
+	node.RestartKubelet(t)
 }

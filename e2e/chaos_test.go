@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/csi-fence/csi-fence/e2e/internal/cluster"
 	"github.com/csi-fence/csi-fence/e2e/internal/history"
 	"github.com/csi-fence/csi-fence/e2e/internal/writelog"
 	"github.com/csi-fence/csi-fence/lease"
@@ -44,7 +45,7 @@ type subject struct {
 
 func TestChaos(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, 3)
+	s := newSiteWith(t, cluster.Options{Nodes: 3, ExpectResets: true})
 	s.helm(t, "controller.detachAfter="+quickDetach.String())
 	s.awaitController(t)
 	s.install(t, s.injected(t, staging, append(promising(chaosPromise, 0), witnessPort)...),

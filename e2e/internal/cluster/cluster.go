@@ -54,6 +54,8 @@ type Options struct {
 	Images []string
 	// Artifacts is the directory under which logs stay if the test fails.
 	Artifacts string
+	// ExpectResets lets a watchdog reset a node at any moment. What the test was doing to its processes then counts as done.
+	ExpectResets bool
 }
 
 // Cluster is a running cluster, with a client that may do anything.
@@ -70,6 +72,7 @@ type Cluster struct {
 	id                int32
 	dir, logs         string
 	defaultHeartbeats bool
+	expectResets      bool
 	// guestSystem is Options.Guests, and targets counts the guests' iSCSI targets.
 	guestSystem string
 	targets     atomic.Int32
@@ -86,6 +89,7 @@ func Start(t testing.TB, options Options) *Cluster {
 	t.Helper()
 	c := &Cluster{t: t, id: started.Add(1), guestSystem: options.Guests, logs: filepath.Join(options.Artifacts, strings.ReplaceAll(t.Name(), "/", "-"))}
 	c.dir, c.defaultHeartbeats = filepath.Join(sandbox.Disk, c.name()), options.DefaultHeartbeats
+	c.expectResets = options.ExpectResets
 	Must(t, os.RemoveAll(c.logs))
 	for _, dir := range []string{c.logs, c.Shared(), c.SANPath(), c.path("images")} {
 		Must(t, os.MkdirAll(dir, 0o755))

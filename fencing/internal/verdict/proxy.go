@@ -203,9 +203,10 @@ func (j *Judge) stateOf(n lease.Node) ProxyState {
 	}
 }
 
-// Some names a few things of one kind, and counts the rest: "nodes a, b, c and 4 more".
+// Some names the first few things of one kind, by name, and counts the rest: "nodes a, b, c and 4 more".
 func Some(noun string, names []string) string {
 	const most = 3
+	names = slices.Sorted(slices.Values(names))
 	switch {
 	case len(names) == 1:
 		return noun + " " + names[0]

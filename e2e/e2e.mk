@@ -1,5 +1,5 @@
 CLUSTER_TOOLS := etcd etcdctl etcdutl kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl helm \
-	containerd runc cni-plugins iptables ip busybox mkfs.ext4 mkfs.xfs mkfs.btrfs postgresql mariadb prometheus
+	containerd runc cni-plugins iptables ip busybox mkfs.ext4 mkfs.xfs mkfs.btrfs postgresql mariadb prometheus promtool
 CLUSTER_TEST := go test -tags e2e -count 1 -timeout 40m
 
 .PHONY: e2e demo-cluster cluster-tools

@@ -21,9 +21,9 @@ help: ## List the targets
 build: ## Build the static binary bin/csi-fence
 	$(GO_BUILD) -o bin/csi-fence ./cmd/csi-fence
 
-test: ## Run every test that needs no root, with the race detector
+test: test-sim ## Run every test that needs no root
 	@.ci/install etcd kube-apiserver kubectl helm promtool
-	CGO_ENABLED=1 go test -race -timeout 15m ./...
+	CGO_ENABLED=1 go test -race -timeout 15m -skip '^$(SIMULATED)' ./...
 
 # A cache that another clone shares gives that clone's paths, and misses the nolint comments of one that is gone.
 lint: export GOLANGCI_LINT_CACHE := $(TOOLS)/lint-cache

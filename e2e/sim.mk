@@ -1,17 +1,18 @@
-SIMULATE := go test -count 1 -timeout 12h ./fencing/agent -run '^TestSimulatedFaultsBreakNoGuarantee'
+SIMULATE := go test -count 1 -timeout 12h ./fencing/agent
+SIMULATED := TestSimulated
+AT_RANDOM := TestSimulatedFaultsBreakNoGuarantee
 SCHEDULES ?= 1000000
 FIRST_SEED ?= 1
 
 .PHONY: test-sim soak-sim test-mutants test-vm test-vm-kernel test-vm-cluster
 
-# The race detector makes a schedule much slower, so it sees only the few hundred that go test runs by default.
-test: test-sim
-
-test-sim: ## Simulate 10,000 schedules of faults (part of make test)
-	$(SIMULATE) -sim.schedules 10000
+# The race detector makes a schedule about ten times slower, so it sees only a few hundred random ones.
+test-sim: ## Simulate the scripted faults and 10,000 random schedules (part of make test)
+	$(SIMULATE) -run '^$(SIMULATED)' -sim.schedules 10000
+	CGO_ENABLED=1 $(SIMULATE) -race -run '^$(AT_RANDOM)'
 
 soak-sim: ## Simulate a million schedules (SCHEDULES=N, FIRST_SEED=N)
-	$(SIMULATE) -v -sim.schedules $(SCHEDULES) -sim.first $(FIRST_SEED)
+	$(SIMULATE) -run '^$(AT_RANDOM)' -v -sim.schedules $(SCHEDULES) -sim.first $(FIRST_SEED)
 
 test-mutants: ## Weaken each safety rule in turn, and show that the simulation notices (MUTANTS=names picks some)
 	go run ./fencing/internal/sim/mutants $(MUTANTS)

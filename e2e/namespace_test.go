@@ -36,6 +36,9 @@ func TestDeletingTheLeaseNamespace(t *testing.T) {
 	deleteAnyhow := func(t *testing.T) {
 		promised.awaitPromise(t)
 		s.kubectl(t, "delete", "validatingadmissionpolicybinding", "csi-fence-deletion")
+		// Kubernetes empties a namespace in any order. A proxy that sees the cluster's record go while it
+		// can still write takes its promise back, and seals nothing. So the worse order is forced here.
+		s.kubectl(t, "delete", "-n", fenceNamespace, "rolebindings", "--all")
 		eventually(t, "the guard to go", func() error {
 			return s.CoreV1().Namespaces().Delete(t.Context(), fenceNamespace, meta.DeleteOptions{})
 		})

@@ -29,6 +29,10 @@ var (
 	stubborn = writerFlag("--stubborn")
 )
 
+// A short run goes on for up to this many rounds, until the control has had two writers.
+// It has them only if a replacement starts before the old pod ends, and other faults can delay that.
+const roundsForTheControl = 6
+
 // A subject is one volume under chaos.
 type subject struct {
 	*volume
@@ -61,7 +65,7 @@ func TestChaos(t *testing.T) {
 	c.recover()
 
 	began, rounds := time.Now(), 0
-	for ; len(c.faults) < *chaosFaults; rounds++ {
+	for ; len(c.faults) < *chaosFaults || rounds < roundsForTheControl && !control.hadTwoWriters(t); rounds++ {
 		c.round()
 		c.recover()
 	}
@@ -80,8 +84,8 @@ func TestChaos(t *testing.T) {
 		panels = append(panels, history.Panel{Title: summary, Spans: history.SpansOf(writes)})
 
 		if subject == control {
-			if h.GrantEveryMount(); !errors.Is(h.Judge(rounds), history.ErrNotExclusive) {
-				t.Errorf("the control had no two writers, so these faults prove nothing: %v", h.Judge(rounds))
+			if !control.hadTwoWriters(t) {
+				t.Errorf("the control had no two writers in %d rounds, so these faults prove nothing", rounds)
 			}
 		} else if err := errors.Join(h.Judge(rounds), subject.bytesInTurn(h.Turns)); err != nil {
 			t.Errorf("%s, seed %d: %v\ngrants %v\nreleases %v\nturns %v", subject.title, *chaosSeed, err, h.Grants, h.Releases, h.Turns)
@@ -95,6 +99,13 @@ func TestChaos(t *testing.T) {
 	must(t, os.MkdirAll(filepath.Dir(picture), 0o755))
 	must(t, os.WriteFile(picture, []byte(history.Timeline(began, ended, nodes, c.faults, panels)), 0o644))
 	t.Logf("%d faults in %s; the timeline is %s", len(c.faults), ended.Sub(began).Round(time.Second), picture)
+}
+
+// hadTwoWriters judges an unfenced volume, where every pod that writes counts as granted.
+func (v *subject) hadTwoWriters(t *testing.T) bool {
+	h := history.Volume{Turns: v.acknowledged(t).Turns()}
+	h.GrantEveryMount()
+	return errors.Is(h.Judge(0), history.ErrNotExclusive)
 }
 
 // bytesInTurn checks the disk's own log, which also has what page caches and unmounts wrote.

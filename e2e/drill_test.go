@@ -11,6 +11,10 @@ import (
 	"strings"
 	"testing"
 
+	core "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/csi-fence/csi-fence/e2e/internal/testdriver"
 )
 
@@ -92,8 +96,23 @@ func TestDrill(t *testing.T) {
 		}
 	}
 	s.wantNothingLeftOfDrills(t)
-	s.kubectl(t, "patch", "pv", "bystander-n1", "-p", `{"spec":{"storageClassName":"honest","claimRef":null}}`)
-	s.wantDrill(t, 2, "PV bystander-n1 of class honest is free", "--storage-class=honest")
+	s.offerVolume(t, "spare", "honest", cutting)
+	s.wantDrill(t, 2, "PV spare of class honest is free", "--storage-class=honest")
+}
+
+// offerVolume makes a PV that no claim names. Clearing the claimRef of a bound one would not do: Kubernetes binds it again.
+func (s *site) offerVolume(t testing.TB, name, class string, d driver) {
+	t.Helper()
+	_, err := s.CoreV1().PersistentVolumes().Create(t.Context(), &core.PersistentVolume{
+		ObjectMeta: meta.ObjectMeta{Name: name},
+		Spec: core.PersistentVolumeSpec{
+			AccessModes:            []core.PersistentVolumeAccessMode{core.ReadWriteOnce},
+			Capacity:               core.ResourceList{core.ResourceStorage: resource.MustParse("1Gi")},
+			StorageClassName:       class,
+			PersistentVolumeSource: core.PersistentVolumeSource{CSI: &core.CSIPersistentVolumeSource{Driver: d.Name, VolumeHandle: name}},
+		},
+	}, meta.CreateOptions{})
+	must(t, err)
 }
 
 func (s *site) wantNothingLeftOfDrills(t testing.TB) {

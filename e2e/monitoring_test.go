@@ -131,6 +131,7 @@ func TestAFenceThatIsGoneIsNoticed(t *testing.T) {
 	first := v.awaitWriter(t)
 	s.create(t, v.writerPod("second", on(s.Nodes[1])))
 	s.awaitWaiter(t, "second", first.Pod)
+	s.awaitEvent(t, "second", "FenceRefused") // kubelet's own Event can come first
 	bundle := s.Shared("bundle.tar.gz")
 	s.fence(t, "support-bundle", "-f", bundle)
 	unpacked := s.Try(t, "", "tar", "-xzvOf", bundle).String()

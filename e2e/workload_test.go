@@ -181,27 +181,32 @@ func inPhase(phase core.PodPhase) func(core.Pod) bool {
 // awaitEvent returns once an Event about the object says all these things.
 func (s *site) awaitEvent(t testing.TB, object string, phrases ...string) {
 	t.Helper()
-	eventually(t, fmt.Sprintf("an Event about %s that says %q", object, phrases), func() error {
-		events, err := s.CoreV1().Events("").List(t.Context(), meta.ListOptions{FieldSelector: "involvedObject.name=" + object})
-		if err != nil {
-			return err
-		}
-		var messages []string
-		for _, event := range events.Items {
-			messages = append(messages, event.Reason+": "+event.Message)
-		}
-		if slices.ContainsFunc(messages, func(message string) bool { return containsAll(message, phrases) }) {
-			return nil
-		}
-		return fmt.Errorf("%q", messages)
-	})
+	eventually(t, fmt.Sprintf("an Event about %s that says %q", object, phrases), func() error { return s.findEvent(t, object, phrases...) })
+}
+
+func (s *site) findEvent(t testing.TB, object string, phrases ...string) error {
+	events, err := s.CoreV1().Events("").List(t.Context(), meta.ListOptions{FieldSelector: "involvedObject.name=" + object})
+	if err != nil {
+		return err
+	}
+	var messages []string
+	for _, event := range events.Items {
+		messages = append(messages, event.Reason+": "+event.Message)
+	}
+	if slices.ContainsFunc(messages, func(message string) bool { return containsAll(message, phrases) }) {
+		return nil
+	}
+	return fmt.Errorf("%s has %q", object, messages)
 }
 
 // awaitWaiter returns a pod of the app that has not started, once it has been told which pod holds its volume.
-func (s *site) awaitWaiter(t testing.TB, app, holder string) core.Pod {
+// It chooses the pod anew each time, since the holder is Pending too until kubelet has reported it.
+func (s *site) awaitWaiter(t testing.TB, app, holder string) (waiter core.Pod) {
 	t.Helper()
-	waiter := s.awaitPod(t, app, "to be waiting", inPhase(core.PodPending))
-	s.awaitEvent(t, waiter.Name, "held by pod "+namespace+"/"+holder)
+	eventually(t, "a pod of "+app+" to be told of "+holder, func() error {
+		waiter = s.awaitPod(t, app, "to be waiting", inPhase(core.PodPending))
+		return s.findEvent(t, waiter.Name, "held by pod "+namespace+"/"+holder)
+	})
 	return waiter
 }
 

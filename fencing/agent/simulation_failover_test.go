@@ -52,7 +52,10 @@ func TestSimulatedChangeOfWitnessesNeedsBothSets(t *testing.T) {
 
 // These keep their meaning only as long as sim.RandomWitnessed draws as it does.
 func TestSimulatedWitnessedSchedulesThatOnceFailed(t *testing.T) {
-	for seed, what := range map[uint64]string{5885: "a force-deleted proxy whose watch on the pods breaks", 8377: "the same, in a group"} {
+	for seed, what := range map[uint64]string{
+		5885: "a force-deleted proxy whose watch on the pods breaks", 8377: "the same, in a group",
+		45034: "a shutdown that unmounts a share while its flush hangs",
+	} {
 		if outcome := simulate(t, sim.RandomWitnessed, seed); outcome.Violation != "" {
 			t.Errorf("seed %d, %s: %s", seed, what, outcome.Violation)
 		}

@@ -215,6 +215,10 @@ func TestSimulatedLossOfANodeFailsOverInTime(t *testing.T) {
 	}
 }
 
+func TestSimulatedUnmountDuringAFlushConfirmsNoSeal(t *testing.T) {
+	wantAlways(t, explore(t, sim.UnmountDuringAFlush, scriptedSchedules), sim.WatchdogReset, sim.Released(lease.EvidencePromiseRanOut))
+}
+
 func TestSimulatedHeartbeatThatTheControllerHasNotSeenStopsItsFence(t *testing.T) {
 	if reached := explore(t, sim.ReturnAtTheLastMoment, 20*scriptedSchedules); reached[sim.Resumed] == 0 {
 		t.Error("the node never came back in time")

@@ -71,7 +71,7 @@ func Releasing(m Mount, failures UndoFailures, openers []Opener) string {
 	case m.KeptOpen:
 		return "it is unmounted, and " + KeptOpenBy(openers)
 	case m.State == Unmounted:
-		return "it is unmounted, and the pod still has processes or subPath mounts, or kubelet is stopped"
+		return "it is unmounted, and the pod still has processes or subPath mounts, or kubelet is stopped, or a seal is still flushing it"
 	default:
 		return ""
 	}

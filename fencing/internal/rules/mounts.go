@@ -31,6 +31,8 @@ type MountStatus struct {
 	Open bool
 	// PoweringOff is whether the path is gone while kubelet is stopped and its pod is still wanted, as systemd leaves it.
 	PoweringOff bool
+	// Flushing is whether a seal's flush of the volume is under way.
+	Flushing bool
 }
 
 // inUse reports whether the volume would stay open if the path were unmounted. A container has its own copy of a mount.
@@ -47,6 +49,9 @@ func (e Entry) Inspected(m Mount, seen MountStatus, now time.Time) Entry {
 		return e.unmounted(m.Path, false, now)
 	case seen.Open && gates(e.Policy, m) && !e.sharesBacking(m):
 		return e.keptOpen(m, now)
+	case seen.Flushing && !e.Without(m.Path).NeedsHold():
+		// A share has no Backing to follow. The flush has it open, and writes whenever the storage answers.
+		return e.unmounted(m.Path, false, now)
 	case seen.PoweringOff && e.Promised() && !e.Without(m.Path).NeedsHold():
 		// The last mount stays. A release would withdraw the promise, and then nobody would move the pod.
 		return e.unmounted(m.Path, false, now)
@@ -151,5 +156,5 @@ func (f UndoFailures) RetryAt(resetAtStake bool) Instant {
 // Its hold may go only if a reboot has ended whatever the driver had under way; a lost volume has no hold to keep.
 func MayAbandon(e Entry, m Mount, seen MountStatus, failures UndoFailures, boot string) bool {
 	rebooted := m.Boot != "" && m.Boot != boot
-	return failures.Count >= abandonAfter && !seen.Present && !seen.inUse() && !seen.Open && (rebooted || e.Seal == SealLost)
+	return failures.Count >= abandonAfter && !seen.Present && !seen.inUse() && !seen.Open && !seen.Flushing && (rebooted || e.Seal == SealLost)
 }

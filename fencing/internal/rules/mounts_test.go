@@ -78,6 +78,7 @@ func TestAMountIsAbandonedOnlyWhenNothingCanComeOfIt(t *testing.T) {
 		"the driver gets its chance":    {held, gone, UndoFailures{Count: 2}, "2", false},
 		"it is mounted":                 {held.Sealed(SealLost), MountStatus{Pod: PodGone, Present: true}, often, "1", false},
 		"it is open":                    {held.Sealed(SealLost), MountStatus{Pod: PodGone, Open: true}, often, "1", false},
+		"a seal is flushing the volume": {held.Sealed(SealPromise), MountStatus{Pod: PodGone, Flushing: true}, often, "2", false},
 	} {
 		if got := MayAbandon(c.entry, m, c.seen, c.failures, c.boot); got != c.is {
 			t.Errorf("%s: got %t", name, got)

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"slices"
 	"time"
 
 	"github.com/csi-fence/csi-fence/lease"
@@ -85,6 +86,24 @@ func PowerOffUnderContainerd(w *world, d *dice) {
 	writer := w.writer(v)
 	writer.node.shutDownInOrder(unmountsFirst, d, 2*time.Minute, map[*container]time.Duration{writer: 0, w.writer(slow): 6 * time.Second})
 	w.failsOver(v, writer, 15*time.Second)
+}
+
+// UnmountDuringAFlush has an admin run umount -l on a share, while its seal waits for storage that hangs.
+func UnmountDuringAFlush(w *world, d *dice) {
+	v := w.addVolume(fileShare, d.oneIn(2), lease.ScopePod, lease.FailoverAuto)
+	w.addWorkload("StatefulSet", use{volume: v})
+	w.start(d, 2+d.below(2), promise(15, 10))
+	w.awaitWriter(v, nil)
+	w.sleep(w.terms.SelfFenceAfter)
+	writer := w.writer(v)
+	w.inflict(isolation, writer.node, time.Minute)
+	w.until(w.terms.SelfFenceAfter, func() bool { return !writer.running })
+	w.sleep(time.Second)
+	a := writer.node.attachment(v)
+	for _, m := range slices.Clone(a.mounts) {
+		a.unmount(m, func() {})
+	}
+	w.sleep(w.terms.RunsOutAfter())
 }
 
 // OutageWithAStranger has the store go away while a stranger keeps an unmounted auto volume open, which no seal can reach.

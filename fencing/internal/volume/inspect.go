@@ -171,6 +171,7 @@ func (m *step) mountStatus(mount rules.Mount) (status rules.MountStatus, sure bo
 	if status = path.MountStatus; mount.IsStaging() {
 		status.Pod = rules.PodGone
 	}
+	status.Flushing = m.seal.pass.running && m.seal.pass.step == Flush
 	// Under containerd, systemd unmounts kubelet's paths before it signals any container.
 	status.PoweringOff = path.KubeletStopped && slices.ContainsFunc(rules.PodsBehind(mount, m.entry().Claim, m.node.Pods), func(pod rules.Pod) bool {
 		return !pod.Deleted || m.node.Stopping

@@ -15,7 +15,8 @@
 //
 // A token is released in settle (settle.go), when rules.Settle says so. A pod's ends when its mount is forgotten, and the node's hold
 // when all are. A mount is forgotten only when it is gone from the mount table, its pod has no processes, and the kernel has
-// closed the volume (rules.Entry.Inspected). A sealed volume is released once its seal is complete, unless it can still resume.
+// closed the volume (rules.Entry.Inspected). The last one also waits for a seal's flush.
+// A sealed volume is released once its seal is complete, unless it can still resume.
 //
 // The policy of a held volume changes in settle too, as rules.Edit says (edit.go). Where several pods could have the volume,
 // turn.go holds back those that are not next. It admits nothing.

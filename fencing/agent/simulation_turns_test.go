@@ -33,6 +33,10 @@ func TestSimulatedReplacementGoesBeforeAWaitingReader(t *testing.T) {
 	wantOnly(t, explore(t, sim.ReaderWaitsElsewhere, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
 }
 
+func TestSimulatedReaderDoesNotWaitForAWriterThatWaitsForIt(t *testing.T) {
+	wantOnly(t, explore(t, sim.ReaderHasWhatTheWriterLacks, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
+}
+
 func TestSimulatedWaiterThatHasGoneHoldsUpNobody(t *testing.T) {
 	wantAlways(t, explore(t, sim.WaiterGoesAway, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
 }

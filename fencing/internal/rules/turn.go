@@ -158,6 +158,11 @@ func NextWriters(r Records, view View, live func(lease.Node) bool) map[lease.Nam
 			if atHolder(pod) && hasPod(UsersOf(v.Hold), pod.Pod) || !atHolder(pod) && !slices.Contains(asking[name], pod.Node) {
 				continue
 			}
+			if slices.ContainsFunc(holdersBefore(r, view, pod, use), func(node string) bool {
+				return slices.Contains(asking[name], node) && (v.Hold == nil || v.Hold.Node != node)
+			}) {
+				continue // That node would leave this volume for the pod, while the pod waits for that node.
+			}
 			contested[name] = contested[name] || !atHolder(pod)
 			// Among pods of one age, the volume need not move.
 			last, found := first[name]
@@ -173,4 +178,15 @@ func NextWriters(r Records, view View, live func(lease.Node) bool) map[lease.Nam
 		}
 	}
 	return next
+}
+
+// holdersBefore returns the other nodes that hold a volume which the pod has to get before this one.
+func holdersBefore(r Records, view View, pod Pod, use ClaimUse) (nodes []string) {
+	for _, earlier := range pod.Claims {
+		v, _ := r.Volume(view.Claims[pod.ClaimOf(earlier)])
+		if earlier.Name < use.Name && v.Hold != nil && v.Hold.Node != pod.Node && gates(v.Hold.Policy, Mount{Pod: pod.Pod, ReadOnly: earlier.ReadOnly}) {
+			nodes = append(nodes, v.Hold.Node)
+		}
+	}
+	return nodes
 }

@@ -70,6 +70,27 @@ func ReaderWaitsElsewhere(w *world, d *dice) {
 	}
 }
 
+// ReaderHasWhatTheWriterLacks has a reader of two volumes get the first, which a writer of the second also reads.
+// Leaving the second for that writer would keep both waiting.
+func ReaderHasWhatTheWriterLacks(w *world, d *dice) {
+	w.takesTurns = true
+	first := w.addVolume(filesystem, d.oneIn(2), lease.ScopePod, lease.FailoverManual)
+	second := w.addVolume(filesystem, d.oneIn(2), lease.ScopePod, lease.FailoverManual)
+	holder := w.addWorkload("StatefulSet", use{volume: second})
+	w.start(d, 3, promise(4, 2))
+	holder.node = w.nodes[0]
+	w.awaitWriter(second, nil)
+	for i, reads := range []bool{true, false} {
+		w.addWorkload("ReplicaSet", use{first, true}, use{second, reads}).node = w.nodes[1+i]
+		w.apiChanged()
+		w.sleep(10 * time.Second)
+	}
+	w.scaleDown(w.writer(second).pod)
+	if !w.until(time.Minute, func() bool { return second.record.Hold != nil && second.record.Hold.Node == w.nodes[1].name }) {
+		w.violate("stuck: %s is left for a writer that cannot take it", second.PV)
+	}
+}
+
 // WaiterGoesAway has the writer that is next lose its node, and the controller with it. That may cost a handover a few seconds.
 func WaiterGoesAway(w *world, d *dice) {
 	w.takesTurns = true

@@ -20,9 +20,10 @@ import (
 )
 
 var (
-	releaseDir    = release.Latest().Dir(checkout)
-	releaseImage  = "csi-fence:" + release.Latest().Short()
-	releaseBinary = filepath.Join(releaseDir, "dist", "linux-"+runtime.GOARCH, "csi-fence")
+	releaseDir     = release.Latest().Dir(checkout)
+	releaseImage   = "csi-fence:" + release.Latest().Short()
+	releaseBinary  = filepath.Join(releaseDir, "dist", "linux-"+runtime.GOARCH, "csi-fence")
+	releaseTarball = filepath.Join(releaseDir, "dist", filepath.Base(imageTarball))
 )
 
 func buildRelease() error {
@@ -81,7 +82,7 @@ func TestUpgradeFromTheReleaseAndRollBack(t *testing.T) {
 }
 
 func installRelease(t *testing.T) *upgrade {
-	u := &upgrade{site: newSite(t, 2, filepath.Join(releaseDir, "dist", filepath.Base(imageTarball)))}
+	u := &upgrade{site: newSite(t, 2, releaseTarball)}
 	values := append(wrappedByWebhook(staging), "controller.replicas=1", "proxy.args={"+quickHeartbeat+"}", "proxy.watchdog="+cluster.Watchdog(0))
 	u.setImage(t, releaseImage, "install", "csi-fence", filepath.Join(releaseDir, "deploy", "chart"), "--create-namespace", "--set", strings.Join(values, ","))
 	u.install(t, u.manifest(t, staging))
@@ -102,19 +103,19 @@ func installRelease(t *testing.T) *upgrade {
 	return u
 }
 
-func (u *upgrade) setImage(t *testing.T, image string, helm ...string) {
+func (s *site) setImage(t *testing.T, image string, helm ...string) {
 	t.Helper()
 	repository, tag, _ := strings.Cut(image, ":")
-	u.Run(t, "", "helm", append(helm, "-n", fenceNamespace, "--set-string", "image.repository="+repository+",image.tag="+tag)...)
-	u.awaitOnlyController(t, image)
+	s.Run(t, "", "helm", append(helm, "-n", fenceNamespace, "--set-string", "image.repository="+repository+",image.tag="+tag)...)
+	s.awaitOnlyController(t, image)
 }
 
 // awaitOnlyController returns once no other version could lead, or answer for the webhook.
-func (u *upgrade) awaitOnlyController(t *testing.T, image string) {
+func (s *site) awaitOnlyController(t *testing.T, image string) {
 	t.Helper()
-	u.awaitController(t)
+	s.awaitController(t)
 	eventually(t, "a controller of "+image+" alone", func() error {
-		if images := u.kubectl(t, "get", "pods", "-n", fenceNamespace, "-o", "jsonpath={.items[*].spec.containers[*].image}"); images != image {
+		if images := s.kubectl(t, "get", "pods", "-n", fenceNamespace, "-o", "jsonpath={.items[*].spec.containers[*].image}"); images != image {
 			return fmt.Errorf("there are %s", images)
 		}
 		return nil

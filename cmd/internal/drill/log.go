@@ -4,8 +4,8 @@ import (
 	"bufio"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
-	"strings"
 	"time"
 )
 
@@ -21,11 +21,14 @@ type turn struct {
 // mostTurns keeps the reader's answer short. A log with more has failed long before.
 const mostTurns = 40
 
+// An entry has brackets because a failed write can leave either end of it, and that part must not look like an entry.
 func entry(writer string, number int, now time.Time) string {
-	return fmt.Sprintf("%s %d %d\n", writer, number, now.UnixMilli())
+	return fmt.Sprintf("[%s %d %d]\n", writer, number, now.UnixMilli())
 }
 
-// turnsIn skips a torn line. If it was an acknowledged entry, its number is then missing.
+var wholeEntry = regexp.MustCompile(`\[[\w-]+ \d+ \d+\]\n`)
+
+// turnsIn skips a torn entry. If it was an acknowledged entry, its number is then missing.
 func turnsIn(log io.Reader) (turns []turn, err error) {
 	for lines := bufio.NewReader(log); len(turns) < mostTurns; {
 		line, err := lines.ReadString('\n')
@@ -35,7 +38,7 @@ func turnsIn(log io.Reader) (turns []turn, err error) {
 			return nil, err
 		}
 		var t turn
-		if _, err := fmt.Sscanf(strings.TrimLeft(line, "\x00"), "%32s %d %d\n", &t.Writer, &t.First, &t.LastAt); err != nil {
+		if _, err := fmt.Sscanf(wholeEntry.FindString(line), "[%32s %d %d]", &t.Writer, &t.First, &t.LastAt); err != nil {
 			continue
 		}
 		// A writer repeats an entry whose write failed.

@@ -1,11 +1,35 @@
 package drill
 
 import (
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
 )
+
+// entries turns each "a 1," into that entry.
+func entries(short string) string {
+	return regexp.MustCompile(`\w \d,`).ReplaceAllStringFunc(short, func(e string) string {
+		number, _ := strconv.Atoi(e[2:3])
+		return entry(e[:1], number, time.UnixMilli(5000))
+	})
+}
+
+// A write that fails can leave either end of its entry, since an entry can lie in two blocks.
+func TestATornEntryIsNoWriterAndSpoilsNoOtherEntry(t *testing.T) {
+	torn := entry("writer-1", 12, time.UnixMilli(5000))
+	want := []turn{{Writer: "a", First: 1, Last: 2, LastAt: 5000}}
+	for cut := 1; cut < len(torn)-1; cut++ {
+		zeros := strings.Repeat("\x00", cut)
+		for _, remains := range []string{torn[:cut], torn[:cut] + zeros, zeros + torn[cut:], torn[:cut] + zeros + torn[cut:]} {
+			if got, err := turnsIn(strings.NewReader(entries("a 1,") + remains + entries("a 2,"))); err != nil || !slices.Equal(got, want) {
+				t.Errorf("around %q: got %v, %v", remains, got, err)
+			}
+		}
+	}
+}
 
 func TestTheLogIsJudged(t *testing.T) {
 	for name, c := range map[string]struct {
@@ -30,7 +54,7 @@ func TestTheLogIsJudged(t *testing.T) {
 		"the detach lied":                 {log: "a 1,a 2,b 1,b 2,b 3,b 4,", cutOffAfter: 2, want: []StepName{detach}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			turns, err := turnsIn(strings.NewReader(strings.ReplaceAll(c.log, ",", " 5000\n")))
+			turns, err := turnsIn(strings.NewReader(entries(c.log)))
 			if err != nil {
 				t.Fatal(err)
 			}

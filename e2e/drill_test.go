@@ -8,12 +8,17 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	core "k8s.io/api/core/v1"
+	storage "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/csi-fence/csi-fence/e2e/internal/testdriver"
 )
@@ -78,11 +83,12 @@ func TestDrill(t *testing.T) {
 			t.Errorf("%v:\n%s", err, &output)
 		}
 	})
-	play.run("helm test passes on a detach that cuts the node off", func(t *scenario) {
+	play.run("helm test passes on a detach that cuts the node off, though the first detach is undone", func(t *scenario) {
 		t.await(alone)
+		defer s.undoFirstDetach(t, "writer-5")()
 		result := s.Try(t, "", "helm", "test", "csi-fence", "-n", fenceNamespace, "--timeout=10m")
 		report := s.kubectl(t, "logs", "-n", fenceNamespace, "csi-fence-drill")
-		if t.Log(report); result.Code != 0 || strings.Contains(report, "skipped") || !matches(report, "Kubernetes: v1.\nKernel: ... on n1, ... on n2\nmanual yes\ndetach yes\nauto yes\nThe drill passed.") {
+		if t.Log(report); result.Code != 0 || strings.Contains(report, "skipped") || !matches(report, "attached the volume again\nKubernetes: v1.\nKernel: ... on n1, ... on n2\nmanual yes\ndetach yes\nauto yes\nThe drill passed.") {
 			t.Errorf("%s", result)
 		}
 	})
@@ -98,6 +104,38 @@ func TestDrill(t *testing.T) {
 	s.wantNothingLeftOfDrills(t)
 	s.offerVolume(t, "spare", "honest", cutting)
 	s.wantDrill(t, 2, "PV spare of class honest is free", "--storage-class=honest")
+}
+
+// undoFirstDetach attaches a drill's volume again when it is detached under that writer. Kubernetes does so too, but only once a minute.
+func (s *site) undoFirstDetach(t testing.TB, writer string) (stop func()) {
+	t.Helper()
+	attachments := s.StorageV1().VolumeAttachments()
+	changes, err := attachments.Watch(t.Context(), meta.ListOptions{ResourceVersion: "0"})
+	must(t, err)
+	var watching sync.WaitGroup
+	watching.Go(func() {
+		for change := range changes.ResultChan() {
+			gone, ok := change.Object.(*storage.VolumeAttachment)
+			if !ok || change.Type != watch.Deleted {
+				continue
+			}
+			running, err := s.CoreV1().Pods(fenceNamespace).List(t.Context(), meta.ListOptions{FieldSelector: "status.phase=Running"})
+			if err == nil && !slices.ContainsFunc(running.Items, func(pod core.Pod) bool { return strings.HasSuffix(pod.Name, writer) }) {
+				continue
+			}
+			if err == nil {
+				_, err = attachments.Create(t.Context(), &storage.VolumeAttachment{ObjectMeta: meta.ObjectMeta{Name: gone.Name}, Spec: gone.Spec}, meta.CreateOptions{})
+			}
+			if err != nil && !apierrors.IsAlreadyExists(err) {
+				t.Error(err)
+			}
+			return
+		}
+	})
+	return func() {
+		changes.Stop()
+		watching.Wait()
+	}
 }
 
 // offerVolume makes a PV that no claim names. Clearing the claimRef of a bound one would not do: Kubernetes binds it again.

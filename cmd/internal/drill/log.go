@@ -2,6 +2,7 @@ package drill
 
 import (
 	"bufio"
+	"cmp"
 	"fmt"
 	"io"
 	"regexp"
@@ -61,6 +62,9 @@ type writer struct {
 	acknowledged int
 	// cutOffAfter is the last entry that it had reported when its volume had been detached. Zero means no detach.
 	cutOffAfter int
+	// watchedUntil is the last entry that it reported before its volume can have been attached again.
+	// Later ones prove nothing: they may reach the volume, and a filesystem that has lost its disk may also drop them.
+	watchedUntil int
 	// releasedAt is when its node released the volume after a seal, by that node's clock.
 	releasedAt time.Time
 }
@@ -89,11 +93,11 @@ func judgeLog(turns []turn, writers []*writer) (faults []fault) {
 				step = writers[i].admittedBy
 			}
 			faults = append(faults, fault{step, fmt.Sprintf("the volume shows that %s wrote between two writes of %s", intruder, w.name)})
-		case again == 0 || t.First != 1 || t.Last < w.acknowledged:
+		case again == 0 && w.watchedUntil == 0 || t.First != 1 || t.Last < cmp.Or(w.watchedUntil, w.acknowledged):
 			faults = append(faults, fault{readLog, fmt.Sprintf("acknowledged writes of %s are lost", w.name)})
 		case !w.releasedAt.IsZero() && t.LastAt > w.releasedAt.UnixMilli():
 			faults = append(faults, fault{seal, w.name + " wrote after its node had sealed and released the volume"})
-		case w.cutOffAfter > 0 && t.Last > w.cutOffAfter+1: // One write may have been under way.
+		case w.watchedUntil > w.cutOffAfter && t.Last > w.cutOffAfter+1: // One write may have been under way.
 			faults = append(faults, fault{detach, fmt.Sprintf("%d writes reached the volume after the driver had reported it as detached", t.Last-w.cutOffAfter)})
 		}
 	}

@@ -181,7 +181,8 @@ func (d *drill) readLog(ctx context.Context, _ StepName) (string, error) {
 	}
 	var writes int
 	for _, t := range turns {
-		writes += t.Last
+		writes += t.Last - t.First + 1
 	}
+	turns = slices.CompactFunc(turns, func(a, b turn) bool { return a.Writer == b.Writer })
 	return fmt.Sprintf("it has %d writes from %d writers, one writer after the other, and no acknowledged write is missing", writes, len(turns)), nil
 }

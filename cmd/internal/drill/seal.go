@@ -6,10 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-fence/csi-fence/fencing"
@@ -91,70 +89,4 @@ func (d *drill) askBeforeTaint(ctx context.Context, node string) error {
 		return verdictError{Skipped, fmt.Sprintf("it would taint node %s, which runs other work; --yes allows that", node)}
 	}
 	return nil
-}
-
-// detach has the driver detach the volume under its writer. The log later shows whether writes went on.
-func (d *drill) detach(ctx context.Context, _ StepName) (string, error) {
-	if !d.Detach {
-		return "", verdictError{Skipped, "it was not asked for; --detach tests it"}
-	}
-	w := d.holder
-	claim, err := d.status(ctx)
-	if err != nil {
-		return "", err
-	}
-	attachment, err := d.attachment(ctx, claim.PV, w.node)
-	if err != nil {
-		return "", err
-	} else if attachment == nil {
-		return "", verdictError{Failed, lease.ObstacleNoAttach.String()}
-	}
-	if err := d.Admin.Kube.StorageV1().VolumeAttachments().Delete(ctx, attachment.Name, *metav1.NewPreconditionDeleteOptions(string(attachment.UID))); err != nil {
-		return "", err
-	}
-	// The attacher reports each failed attempt, and tries again.
-	var refused bool
-	if err := d.await(ctx, w, "to have its volume detached", func() (bool, error) {
-		now, err := d.attachment(ctx, claim.PV, w.node)
-		refused = now != nil && now.Status.DetachError != nil
-		return now == nil || now.UID != attachment.UID, err
-	}); errors.Is(err, errTimedOut) && refused && ctx.Err() == nil {
-		return "", verdictError{Failed, "the driver does not detach a volume that is in use; the attacher's log says why"}
-	} else if err != nil {
-		return "", err
-	}
-	if _, err := d.observe(ctx, w); err != nil {
-		return "", err
-	}
-	cutOffAfter := w.acknowledged
-	select {
-	case <-ctx.Done():
-	case <-time.After(watchFor):
-	}
-	if again, err := d.attachment(ctx, claim.PV, w.node); err != nil {
-		return "", err
-	} else if again != nil {
-		return "", errors.New("the volume was attached again too soon to tell; run the drill again")
-	}
-	w.cutOffAfter = cutOffAfter
-	if err := d.stop(ctx, w, new(int64(1))); err != nil {
-		return "", err
-	}
-	// Until Kubernetes has noticed the detach, it would not attach the volume to that node again.
-	return fmt.Sprintf("no write of %s reached the volume after the detach", w.name), d.awaitNode(ctx, w.node, "to unmount the volume", func(node *corev1.Node) bool {
-		return !slices.ContainsFunc(node.Status.VolumesAttached, func(v corev1.AttachedVolume) bool { return strings.HasSuffix(string(v.Name), "^"+claim.VolumeID) })
-	})
-}
-
-func (d *drill) attachment(ctx context.Context, pv, node string) (*storagev1.VolumeAttachment, error) {
-	list, err := d.Admin.Kube.StorageV1().VolumeAttachments().List(ctx, metav1.ListOptions{})
-	if err != nil {
-		return nil, err
-	}
-	for _, a := range list.Items {
-		if name := a.Spec.Source.PersistentVolumeName; name != nil && *name == pv && a.Spec.NodeName == node {
-			return &a, nil
-		}
-	}
-	return nil, nil
 }

@@ -59,6 +59,7 @@ func (d *drill) detachUnder(ctx context.Context, w *writer, pv string) error {
 	} else if attachment == nil {
 		return verdictError{Failed, lease.ObstacleNoAttach.String()}
 	}
+	w.watchedUntil = w.acknowledged
 	if err := d.Admin.Kube.StorageV1().VolumeAttachments().Delete(ctx, attachment.Name, *metav1.NewPreconditionDeleteOptions(string(attachment.UID))); err != nil {
 		return err
 	}
@@ -77,22 +78,22 @@ func (d *drill) detachUnder(ctx context.Context, w *writer, pv string) error {
 
 // watchDetached notes which entries the writer syncs while its volume is detached.
 func (d *drill) watchDetached(ctx context.Context, w *writer, pv string) (stayedDetached bool, err error) {
-	if _, err := d.observe(ctx, w); err != nil {
+	if err := d.awaitProgress(ctx, w); err != nil {
 		return false, err
 	}
-	w.cutOffAfter, w.watchedUntil = w.acknowledged, w.acknowledged
+	cutOffAfter := w.acknowledged
 	select {
 	case <-ctx.Done():
 	case <-time.After(watchFor):
 	}
-	if _, err := d.observe(ctx, w); err != nil {
+	if err := d.awaitProgress(ctx, w); err != nil {
 		return false, err
 	}
 	// A new attachment stays while the pod runs. So if there is none now, there was none for any entry that it has reported.
 	if again, err := d.attachment(ctx, pv, w.node); err != nil || again != nil {
 		return false, err
 	}
-	w.watchedUntil = w.acknowledged
+	w.cutOffAfter, w.watchedUntil = cutOffAfter, w.acknowledged
 	return true, nil
 }
 

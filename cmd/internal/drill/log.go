@@ -60,7 +60,7 @@ type writer struct {
 	admittedBy StepName
 	// acknowledged is the last entry that it reported as synced.
 	acknowledged int
-	// cutOffAfter is the last entry that it had reported when its volume had been detached. Zero means no detach.
+	// cutOffAfter is the last entry that it had reported when its volume had been detached. Zero means no detach that lasted.
 	cutOffAfter int
 	// watchedUntil is the last entry that it reported before its volume can have been attached again.
 	// Later ones prove nothing: they may reach the volume, and a filesystem that has lost its disk may also drop them.
@@ -97,8 +97,8 @@ func judgeLog(turns []turn, writers []*writer) (faults []fault) {
 			faults = append(faults, fault{readLog, fmt.Sprintf("acknowledged writes of %s are lost", w.name)})
 		case !w.releasedAt.IsZero() && t.LastAt > w.releasedAt.UnixMilli():
 			faults = append(faults, fault{seal, w.name + " wrote after its node had sealed and released the volume"})
-		case w.watchedUntil > w.cutOffAfter && t.Last > w.cutOffAfter+1: // One write may have been under way.
-			faults = append(faults, fault{detach, fmt.Sprintf("%d writes reached the volume after the driver had reported it as detached", t.Last-w.cutOffAfter)})
+		case w.cutOffAfter > 0 && w.watchedUntil > w.cutOffAfter+1: // One write may have been under way.
+			faults = append(faults, fault{detach, fmt.Sprintf("%d writes reached the volume after the driver had reported it as detached", w.watchedUntil-w.cutOffAfter)})
 		}
 	}
 	return faults

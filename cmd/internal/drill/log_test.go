@@ -53,7 +53,9 @@ func TestTheLogIsJudged(t *testing.T) {
 		"the seal stopped nothing":         {log: "a 1,a 2,b 1,b 2,", releasedAt: time.UnixMilli(4999), want: []StepName{seal}},
 		"the detach lied":                  {log: "a 1,a 2,b 1,b 2,b 3,b 4,", cutOffAfter: 2, watchedUntil: 4, want: []StepName{detach}},
 		"it was attached again":            {log: "a 1,a 2,b 1,b 2,b 3,b 4,", cutOffAfter: 2, watchedUntil: 2},
+		"and a write had been under way":   {log: "a 1,a 2,b 1,b 2,b 3,b 4,b 5,", cutOffAfter: 2, watchedUntil: 3},
 		"and then dropped a write":         {log: "a 1,a 2,b 1,b 2,b 4,b 5,", cutOffAfter: 2, watchedUntil: 2},
+		"an attempt was spoiled":           {log: "a 1,a 2,b 1,b 3,b 4,", watchedUntil: 1},
 		"the detach lost an earlier write": {log: "a 1,a 2,b 1,b 3,", cutOffAfter: 2, watchedUntil: 2, want: []StepName{readLog}},
 		"a detached volume acknowledged":   {log: "a 1,a 2,b 1,b 2,", cutOffAfter: 2, watchedUntil: 4, want: []StepName{readLog}},
 	} {

@@ -93,12 +93,28 @@ func (s *scratch) observe(ctx context.Context, w *writer) (*corev1.Pod, error) {
 	if err != nil || pod.Status.Phase != corev1.PodRunning {
 		return pod, err
 	}
+	_, err = s.readProgress(ctx, w)
+	return pod, err
+}
+
+// readProgress finds none before a writer's first line, and just after kubelet has rotated its output.
+func (s *scratch) readProgress(ctx context.Context, w *writer) (found bool, err error) {
 	line, err := s.lastLine(ctx, w)
 	if err != nil {
-		return nil, fmt.Errorf("read the output of pod %s: %w", w.pod, err)
+		return false, fmt.Errorf("read the output of pod %s: %w", w.pod, err)
 	}
-	_, _ = fmt.Sscanf(string(line), progressFormat, &w.acknowledged) // It may have printed nothing yet.
-	return pod, nil
+	numbers, _ := fmt.Sscanf(string(line), progressFormat, &w.acknowledged)
+	return numbers == 1, nil
+}
+
+// awaitProgress is for a verdict that an outdated count would falsify.
+func (s *scratch) awaitProgress(ctx context.Context, w *writer) error {
+	return s.await(ctx, w, "to report its writes", func() (bool, error) {
+		if pod, err := s.livePod(ctx, w); err != nil || pod.Status.Phase != corev1.PodRunning {
+			return false, err
+		}
+		return s.readProgress(ctx, w)
+	})
 }
 
 // awaitWrite returns once the writer has synced a write from now on.

@@ -37,6 +37,10 @@ func TestSimulatedReaderDoesNotWaitForAWriterThatWaitsForIt(t *testing.T) {
 	wantOnly(t, explore(t, sim.ReaderHasWhatTheWriterLacks, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
 }
 
+func TestSimulatedWriterBehindAReaderDoesNotStarve(t *testing.T) {
+	wantOnly(t, explore(t, sim.WriterWaitsBehindAReader, scriptedSchedules), sim.Released(lease.EvidenceUnmounted), sim.MountReclaimed, sim.Restaged)
+}
+
 func TestSimulatedWaiterThatHasGoneHoldsUpNobody(t *testing.T) {
 	wantAlways(t, explore(t, sim.WaiterGoesAway, scriptedSchedules), sim.Released(lease.EvidenceUnmounted))
 }

@@ -31,6 +31,8 @@ type Queue struct {
 	Volumes map[lease.Name]*VolumeStatus
 	// Next is the controller's list of that name.
 	Next map[lease.Name]string
+	// IsNext means that the list names this node for this volume.
+	IsNext bool
 	// Expected are claims of the same driver, for which kubelet is about to call.
 	Expected []lease.Ref
 }
@@ -98,13 +100,14 @@ func (q Queue) Rival(pod Pod) (rival lease.Pod, claim lease.Ref) {
 }
 
 // HasWon reports whether the pod has another volume that others wait for. Nobody gains if it is held back then.
-// With orItsNode, it is enough that its node holds one that comes earlier.
+// With orItsNode, it is enough that its node holds one that comes earlier. If the node is next, it may have the turn of a pod that waits for that one.
 func (q Queue) HasWon(pod Pod, orItsNode bool) (won bool) {
 	q.others(pod, func(use ClaimUse, name lease.Name, status *VolumeStatus) {
 		wanted := q.Next[name] != "" || slices.ContainsFunc(q.Pods, func(other Pod) bool {
 			return other.UID != pod.UID && other.Active() && other.Writes(pod.ClaimOf(use))
 		})
-		won = won || wanted && (status.publishedFor(pod) || orItsNode && use.Name < q.Claim.Name && status.keptFor(pod))
+		hasEarlier := orItsNode && use.Name < q.Claim.Name && status.keptFor(pod)
+		won = won || wanted && status.publishedFor(pod) || (wanted || q.IsNext) && hasEarlier
 	})
 	return won
 }
@@ -158,10 +161,13 @@ func NextWriters(r Records, view View, live func(lease.Node) bool) map[lease.Nam
 			if atHolder(pod) && hasPod(UsersOf(v.Hold), pod.Pod) || !atHolder(pod) && !slices.Contains(asking[name], pod.Node) {
 				continue
 			}
-			if slices.ContainsFunc(holdersBefore(r, view, pod, use), func(node string) bool {
-				return slices.Contains(asking[name], node) && (v.Hold == nil || v.Hold.Node != node)
-			}) {
-				continue // That node would leave this volume for the pod, while the pod waits for that node.
+			// A node that the pod waits for gets the pod's turn. Otherwise it would leave this volume for a pod that cannot take it.
+			pod := pod
+			for _, node := range holdersBefore(r, view, pod, use) {
+				if slices.Contains(asking[name], node) && (v.Hold == nil || v.Hold.Node != node) {
+					pod.Node = node
+					break
+				}
 			}
 			contested[name] = contested[name] || !atHolder(pod)
 			// Among pods of one age, the volume need not move.

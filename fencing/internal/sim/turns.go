@@ -91,6 +91,35 @@ func ReaderHasWhatTheWriterLacks(w *world, d *dice) {
 	}
 }
 
+// WriterWaitsBehindAReader has a writer need a volume whose reader waits for a second one. The node with that one always has a queue.
+func WriterWaitsBehindAReader(w *world, d *dice) {
+	const longestWait = 10
+	w.takesTurns = true
+	first := w.addVolume(filesystem, d.oneIn(2), lease.ScopePod, lease.FailoverManual)
+	second := w.addVolume(filesystem, true, lease.ScopePod, lease.FailoverManual)
+	holder := w.addWorkload("ReplicaSet", use{volume: second})
+	w.start(d, 3, promise(4, 2))
+	holder.node = w.nodes[0]
+	w.awaitWriter(second, nil)
+	for range 2 {
+		w.addWorkload("ReplicaSet", use{volume: second}).node = w.nodes[0]
+	}
+	for i, uses := range [][]use{{{first, true}, {second, true}}, {{first, d.oneIn(2)}, {second, false}}} {
+		w.addWorkload("ReplicaSet", uses...).node = w.nodes[1+i]
+		w.apiChanged()
+		w.sleep(10 * time.Second)
+	}
+	for range longestWait {
+		if hold := second.record.Hold; hold != nil && hold.Node != w.nodes[0].name {
+			return
+		} else if writer := w.writer(second); writer != nil {
+			w.deletePod(writer.pod, "a user")
+		}
+		w.sleep(30 * time.Second)
+	}
+	w.violate("stuck: %s has stayed on one node for %d handovers", second.PV, longestWait)
+}
+
 // WaiterGoesAway has the writer that is next lose its node, and the controller with it. That may cost a handover a few seconds.
 func WaiterGoesAway(w *world, d *dice) {
 	w.takesTurns = true

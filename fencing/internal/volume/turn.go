@@ -50,7 +50,7 @@ type turnState struct {
 }
 
 func (m *step) queue() rules.Queue {
-	return rules.Queue{Claim: m.entry().Claim, Pods: m.node.Pods, Volumes: m.node.Volumes, Next: m.node.Next}
+	return rules.Queue{Claim: m.entry().Claim, Pods: m.node.Pods, Volumes: m.node.Volumes, Next: m.node.Next, IsNext: m.node.Next[m.name] == m.node.Node}
 }
 
 // nextNode returns the node whose writer should get the volume before any of this one's, or "".

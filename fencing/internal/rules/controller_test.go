@@ -224,6 +224,29 @@ func TestTheYoungestOwnedPodOfACycleGivesWay(t *testing.T) {
 	}
 }
 
+// Deleting the pod would only pass x to its neighbour, whose replacement is then the youngest of the same cycle.
+func TestAPodWhoseVolumeWouldStayOnItsNodeGivesWayLast(t *testing.T) {
+	pending := func(node, name string, age int64) Pod {
+		return with(podOn(node, name, "x", "y"), func(p *Pod) { p.Pending, p.Created = true, time.Unix(100-age, 0) })
+	}
+	split := []lease.Volume{named("x", heldOn("n1", manual, 5, "young")), named("y", heldOn("n2", manual, 5, "old"))}
+	old, young, neighbour := pending("n2", "old", 3), pending("n1", "young", 2), pending("n1", "neighbour", 1)
+	for name, c := range map[string]struct {
+		pods   []Pod
+		victim string
+	}{
+		"alone on its node":      {[]Pod{old, young}, "young"},
+		"with a neighbour":       {[]Pod{old, young, neighbour}, "old"},
+		"both have one":          {[]Pod{old, young, neighbour, pending("n2", "other", 0)}, "old"},
+		"the other is a Job's":   {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "Job" }), young, neighbour}, "old"},
+		"the other has no owner": {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "" }), young, neighbour}, "young"},
+	} {
+		if cycles := Cycles(world(split, nil, c.pods...)); len(cycles) != 1 || cycles[0].Victim.Name != c.victim {
+			t.Errorf("%s: got %+v", name, cycles)
+		}
+	}
+}
+
 func never(lease.Node) time.Duration  { return 0 }
 func always(lease.Node) time.Duration { return time.Hour }
 

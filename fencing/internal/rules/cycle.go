@@ -11,11 +11,21 @@ import (
 type Cycle struct {
 	// Pods are sorted from the youngest.
 	Pods []Pod
-	// Victim is the youngest that something owns and will replace, if there is one. A Job's pod comes last: its deletion uses up a retry.
+	// Victim is the youngest that something owns and will replace, if there is one. A Job's pod comes later: its deletion uses up a retry.
+	// Last comes a pod whose deletion would only pass its volumes to a neighbour.
 	Victim *Pod
 	// Yields are the volumes that the victim has won.
 	Yields []lease.Volume
 }
+
+// cost is what deleting a pod leads to, from the least bad.
+type cost int
+
+const (
+	aRestart cost = iota
+	aRetry
+	theSameCycle
+)
 
 // Cycles finds the deadlocks among pods with more than one volume.
 func Cycles(r Records, view View) []Cycle {
@@ -42,7 +52,9 @@ func Cycles(r Records, view View) []Cycle {
 	}
 	held := make([][]lease.Volume, len(pods))
 	winners := map[lease.Name][]int{}
+	inOrder := make([]bool, len(pods))
 	for i, pod := range pods {
+		var has, lacks []string
 		for _, use := range pod.Claims {
 			v, _ := r.Volume(view.Claims[pod.ClaimOf(use)])
 			if v.Hold == nil || v.Hold.Policy.Shared && use.ReadOnly {
@@ -50,9 +62,12 @@ func Cycles(r Records, view View) []Cycle {
 			}
 			held[i] = append(held[i], v)
 			if won(pod, v) {
-				winners[v.Name()] = append(winners[v.Name()], i)
+				winners[v.Name()], has = append(winners[v.Name()], i), append(has, use.Name)
+			} else {
+				lacks = append(lacks, use.Name)
 			}
 		}
+		inOrder[i] = len(has) > 0 && len(lacks) > 0 && slices.Max(has) < slices.Min(lacks)
 	}
 	waitsFor := func(i int) (others []int) {
 		for _, v := range held[i] {
@@ -72,16 +87,30 @@ func Cycles(r Records, view View) []Cycle {
 		}
 		slices.Sort(members)
 		var cycle Cycle
+		var least cost
+		acrossNodes := slices.ContainsFunc(members, func(i int) bool { return pods[i].Node != pods[start].Node })
 		for _, i := range members {
 			taken[i], cycle.Pods = true, append(cycle.Pods, pods[i])
-			if owner := pods[i].OwnerKind; owner != "" && (cycle.Victim == nil || cycle.Victim.OwnerKind == "Job" && owner != "Job") {
-				cycle.Victim = &pods[i]
-				cycle.Yields = slices.DeleteFunc(slices.Clone(held[i]), func(v lease.Volume) bool { return !won(pods[i], v) })
+			yields := slices.DeleteFunc(slices.Clone(held[i]), func(v lease.Volume) bool { return !won(pods[i], v) })
+			price := aRestart
+			// A proxy lets a neighbour take what the pod has only in the order of the claims' names.
+			if acrossNodes && inOrder[i] && slices.ContainsFunc(yields, func(v lease.Volume) bool { return hasNeighbour(pods[i], pods, claims.Of(v)) }) {
+				price = theSameCycle
+			} else if pods[i].OwnerKind == "Job" {
+				price = aRetry
+			}
+			if pods[i].OwnerKind != "" && (cycle.Victim == nil || price < least) {
+				cycle.Victim, cycle.Yields, least = &pods[i], yields, price
 			}
 		}
 		cycles = append(cycles, cycle)
 	}
 	return cycles
+}
+
+// hasNeighbour reports whether another of the pods is on the pod's node, and uses one of the claims.
+func hasNeighbour(pod Pod, pods []Pod, claims []lease.Ref) bool {
+	return slices.ContainsFunc(pods, func(other Pod) bool { return other.UID != pod.UID && other.Node == pod.Node && other.Uses(claims...) })
 }
 
 // pathBack returns the vertices of a path from one to goal, or none.

@@ -65,7 +65,7 @@ var mutants = []mutant{
 	{name: "release-while-pod-runs", edits: []edit{{"fencing/internal/rules/mounts.go", "seen.inUse() && gates(e.Policy, m)", "false"}}},
 	{name: "token-from-clock", violation: "the token", edits: []edit{{"lease/volume.go", "max(t+1, Token(now.UnixMilli()))", "Token(now.UnixMilli())"}}},
 	{name: "release-while-open", edits: []edit{{"fencing/agent/volume_effects.go", "status.Open = open || err != nil", "_, _ = open, err"}}},
-	{name: "unmount-ends-flush", test: "TestSimulatedUnmountDuringAFlushConfirmsNoSeal", edits: []edit{{"fencing/internal/rules/mounts.go", "seen.Flushing &&", "false &&"}}},
+	{name: "unmount-ends-flush", test: "TestSimulatedUnmountDuringAFlushConfirmsNoSeal", edits: []edit{{"fencing/internal/rules/mounts.go", "case seen.Flushing &&", "case false &&"}}},
 
 	{name: "release-before-detach", test: underDetach, edits: []edit{{attachment, "a.Kept && a.Deleting && !a.Managed && !a.Attached", "a.Kept && a.Deleting"}}},
 	{name: "finalizer-gone-counts", test: underDetach, edits: []edit{{attachment, "!a.Managed && !a.Attached", "!a.Managed"}}},

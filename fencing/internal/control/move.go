@@ -143,6 +143,7 @@ func (c *Controller) breakCycles(ctx context.Context, r rules.Records, view rule
 			}
 			return c.Kubernetes.Delete(ctx, *victim)
 		}) {
+			c.memory.cycles.reset(youngest) // If it is in another cycle then, that one gets its own time to end.
 			event.Message += fmt.Sprintf("Pod %s, which has not started, gives way.", victim)
 			c.announceSeldom(topic{pod: youngest}, event)
 		}

@@ -235,14 +235,40 @@ func TestAPodWhoseVolumeWouldStayOnItsNodeGivesWayLast(t *testing.T) {
 		pods   []Pod
 		victim string
 	}{
-		"alone on its node":      {[]Pod{old, young}, "young"},
-		"with a neighbour":       {[]Pod{old, young, neighbour}, "old"},
-		"both have one":          {[]Pod{old, young, neighbour, pending("n2", "other", 0)}, "old"},
-		"the other is a Job's":   {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "Job" }), young, neighbour}, "old"},
-		"the other has no owner": {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "" }), young, neighbour}, "young"},
+		"alone on its node":            {[]Pod{old, young}, "young"},
+		"with a neighbour":             {[]Pod{old, young, neighbour}, "old"},
+		"both have one":                {[]Pod{old, young, neighbour, pending("n2", "other", 0)}, "old"},
+		"the other is a Job's":         {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "Job" }), young, neighbour}, "old"},
+		"the other has no owner":       {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "" }), young, neighbour}, "young"},
+		"a neighbour that could start": {[]Pod{old, young, with(pending("n1", "neighbour", 1), func(p *Pod) { p.Claims[1].Name = "z" })}, "young"},
 	} {
 		if cycles := Cycles(world(split, nil, c.pods...)); len(cycles) != 1 || cycles[0].Victim.Name != c.victim {
 			t.Errorf("%s: got %+v", name, cycles)
+		}
+	}
+	split[1].Driver = "another"
+	if cycles := Cycles(world(split, nil, old, young, neighbour)); len(cycles) != 1 || cycles[0].Victim.Name != "young" {
+		t.Errorf("two drivers keep no order, but got %+v", cycles)
+	}
+}
+
+func TestAWritersTurnGoesOnlyToAPodThatItWaitsFor(t *testing.T) {
+	pending := func(node, name string, age int64, claims ...string) Pod {
+		return with(podOn(node, name, claims...), func(p *Pod) { p.Pending, p.Created = true, time.Unix(100-age, 0) })
+	}
+	volumes := []lease.Volume{named("a", heldOn("n1", manual, 5, "")), with(named("b", heldOn("n1", manual, 5, "")), func(v *lease.Volume) { v.Hold = nil })}
+	b := volumes[1].Name()
+	var proxies []lease.Node
+	for _, node := range []string{"n1", "n2", "n3"} {
+		proxies = append(proxies, with(proxyOn(node), func(n *lease.Node) { n.Notes = []lease.Note{{Kind: lease.NoteWaiting, Volume: b}} }))
+	}
+	for want, onFirstNode := range map[string][]Pod{
+		"n1": {pending("n1", "has-a", 1, "a", "b")},
+		"n3": {podOn("n1", "runs-on-a", "a"), pending("n1", "unrelated", 1, "b")},
+	} {
+		r, view := world(volumes, proxies, append(onFirstNode, pending("n2", "oldest", 3, "a", "b"), pending("n3", "second", 2, "b"))...)
+		if got := NextWriters(r, view, func(lease.Node) bool { return true })[b]; got != want {
+			t.Errorf("with %v: %q is next, want %s", podNames(onFirstNode), got, want)
 		}
 	}
 }

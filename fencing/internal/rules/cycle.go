@@ -52,9 +52,8 @@ func Cycles(r Records, view View) []Cycle {
 	}
 	held := make([][]lease.Volume, len(pods))
 	winners := map[lease.Name][]int{}
-	inOrder := make([]bool, len(pods))
+	has, lacks := make([][]lease.Ref, len(pods)), make([][]lease.Ref, len(pods))
 	for i, pod := range pods {
-		var has, lacks []string
 		for _, use := range pod.Claims {
 			v, _ := r.Volume(view.Claims[pod.ClaimOf(use)])
 			if v.Hold == nil || v.Hold.Policy.Shared && use.ReadOnly {
@@ -62,12 +61,11 @@ func Cycles(r Records, view View) []Cycle {
 			}
 			held[i] = append(held[i], v)
 			if won(pod, v) {
-				winners[v.Name()], has = append(winners[v.Name()], i), append(has, use.Name)
+				winners[v.Name()], has[i] = append(winners[v.Name()], i), append(has[i], pod.ClaimOf(use))
 			} else {
-				lacks = append(lacks, use.Name)
+				lacks[i] = append(lacks[i], pod.ClaimOf(use))
 			}
 		}
-		inOrder[i] = len(has) > 0 && len(lacks) > 0 && slices.Max(has) < slices.Min(lacks)
 	}
 	waitsFor := func(i int) (others []int) {
 		for _, v := range held[i] {
@@ -91,16 +89,15 @@ func Cycles(r Records, view View) []Cycle {
 		acrossNodes := slices.ContainsFunc(members, func(i int) bool { return pods[i].Node != pods[start].Node })
 		for _, i := range members {
 			taken[i], cycle.Pods = true, append(cycle.Pods, pods[i])
-			yields := slices.DeleteFunc(slices.Clone(held[i]), func(v lease.Volume) bool { return !won(pods[i], v) })
 			price := aRestart
-			// A proxy lets a neighbour take what the pod has only in the order of the claims' names.
-			if acrossNodes && inOrder[i] && slices.ContainsFunc(yields, func(v lease.Volume) bool { return hasNeighbour(pods[i], pods, claims.Of(v)) }) {
+			if acrossNodes && oneDriver(held[i]) && passesOn(pods[i], has[i], lacks[i], pods) {
 				price = theSameCycle
 			} else if pods[i].OwnerKind == "Job" {
 				price = aRetry
 			}
 			if pods[i].OwnerKind != "" && (cycle.Victim == nil || price < least) {
-				cycle.Victim, cycle.Yields, least = &pods[i], yields, price
+				cycle.Victim, least = &pods[i], price
+				cycle.Yields = slices.DeleteFunc(slices.Clone(held[i]), func(v lease.Volume) bool { return !won(pods[i], v) })
 			}
 		}
 		cycles = append(cycles, cycle)
@@ -108,9 +105,18 @@ func Cycles(r Records, view View) []Cycle {
 	return cycles
 }
 
-// hasNeighbour reports whether another of the pods is on the pod's node, and uses one of the claims.
-func hasNeighbour(pod Pod, pods []Pod, claims []lease.Ref) bool {
-	return slices.ContainsFunc(pods, func(other Pod) bool { return other.UID != pod.UID && other.Node == pod.Node && other.Uses(claims...) })
+// passesOn reports whether another pod of the node would take what a member of a cycle has, and then lack the same.
+// A proxy lets it do so only in the order of the claims' names.
+func passesOn(pod Pod, has, lacks []lease.Ref, waiting []Pod) bool {
+	byName := func(a, b lease.Ref) int { return cmp.Compare(a.Name, b.Name) }
+	return byName(slices.MaxFunc(has, byName), slices.MinFunc(lacks, byName)) < 0 && slices.ContainsFunc(waiting, func(other Pod) bool {
+		return other.UID != pod.UID && other.Node == pod.Node && other.Uses(has...) && other.Uses(lacks...)
+	})
+}
+
+// Each driver has its own proxy, so there is no order between the volumes of two.
+func oneDriver(volumes []lease.Volume) bool {
+	return !slices.ContainsFunc(volumes, func(v lease.Volume) bool { return v.Driver != volumes[0].Driver })
 }
 
 // pathBack returns the vertices of a path from one to goal, or none.

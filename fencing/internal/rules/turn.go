@@ -161,13 +161,14 @@ func NextWriters(r Records, view View, live func(lease.Node) bool) map[lease.Nam
 			if atHolder(pod) && hasPod(UsersOf(v.Hold), pod.Pod) || !atHolder(pod) && !slices.Contains(asking[name], pod.Node) {
 				continue
 			}
-			// A node that the pod waits for gets the pod's turn. Otherwise it would leave this volume for a pod that cannot take it.
+			// A node that the pod waits for must not leave this volume for it. If a pod there needs both, that one gets the turn.
 			pod := pod
-			for _, node := range holdersBefore(r, view, pod, use) {
-				if slices.Contains(asking[name], node) && (v.Hold == nil || v.Hold.Node != node) {
-					pod.Node = node
-					break
+			rivals := slices.DeleteFunc(slices.Clone(asking[name]), func(node string) bool { return v.Hold != nil && v.Hold.Node == node })
+			if earlier, node := heldBefore(r, view, pod, use, rivals); node != "" {
+				if !slices.ContainsFunc(view.Pods, func(p Pod) bool { return p.Node == node && p.Active() && p.Uses(earlier) && p.Uses(pod.ClaimOf(use)) }) {
+					continue
 				}
+				pod.Node = node
 			}
 			contested[name] = contested[name] || !atHolder(pod)
 			// Among pods of one age, the volume need not move.
@@ -186,13 +187,14 @@ func NextWriters(r Records, view View, live func(lease.Node) bool) map[lease.Nam
 	return next
 }
 
-// holdersBefore returns the other nodes that hold a volume which the pod has to get before this one.
-func holdersBefore(r Records, view View, pod Pod, use ClaimUse) (nodes []string) {
+// heldBefore returns a claim that the pod has to get before this one, and that another of the nodes holds.
+func heldBefore(r Records, view View, pod Pod, use ClaimUse, nodes []string) (claim lease.Ref, node string) {
 	for _, earlier := range pod.Claims {
 		v, _ := r.Volume(view.Claims[pod.ClaimOf(earlier)])
-		if earlier.Name < use.Name && v.Hold != nil && v.Hold.Node != pod.Node && gates(v.Hold.Policy, Mount{Pod: pod.Pod, ReadOnly: earlier.ReadOnly}) {
-			nodes = append(nodes, v.Hold.Node)
+		if earlier.Name < use.Name && v.Hold != nil && v.Hold.Node != pod.Node && slices.Contains(nodes, v.Hold.Node) &&
+			gates(v.Hold.Policy, Mount{Pod: pod.Pod, ReadOnly: earlier.ReadOnly}) {
+			return pod.ClaimOf(earlier), v.Hold.Node
 		}
 	}
-	return nodes
+	return lease.Ref{}, ""
 }

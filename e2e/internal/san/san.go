@@ -9,6 +9,7 @@ package san
 import (
 	"context"
 	"fmt"
+	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -40,7 +41,11 @@ func Mount(dir, images string) (*SAN, error) {
 	_, err := fs.Mount(dir, s, &fs.Options{
 		MountOptions: fuse.MountOptions{DirectMountStrict: true, AllowOther: true, Name: "san", DisableXAttrs: true},
 	})
-	return s, err
+	if err != nil {
+		return nil, err
+	}
+	// go-fuse lets children inherit /dev/fuse. After an interrupt they would keep the dead SAN open, and wait for it for ever.
+	return s, unix.CloseRange(3, math.MaxInt32, unix.CLOSE_RANGE_CLOEXEC)
 }
 
 // Connect lets a node reach the disks.

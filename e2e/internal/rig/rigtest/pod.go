@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/status"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-fence/csi-fence/e2e/internal/rig"
 	"github.com/csi-fence/csi-fence/lease"
@@ -130,6 +131,12 @@ func (p *Pod) Start() *Pod {
 		p.c.t.Fatalf("pod %s got OK, and has no mount", p.Name)
 	}
 	p.SetRunning(true)
+	if c := p.c; c.Kube != nil {
+		// A pod that stayed Pending would keep its place among those that wait.
+		running := []byte(`{"status":{"phase":"Running"}}`)
+		_, err := c.Kube.CoreV1().Pods(c.Name).Patch(c.t.Context(), p.Name, types.MergePatchType, running, metav1.PatchOptions{}, "status")
+		Must(c.t, err)
+	}
 	return p
 }
 

@@ -62,6 +62,7 @@ func TestManualFailover(t *testing.T) {
 	m.run("nor do they with volumes of two drivers, which only the controller can part", func(t *scenario) {
 		m.awaitEvent(t, m.deadlock(t, "two", attaching).Pod, "FenceDeadlock", "gives way")
 	})
+	m.run("pods that list each other's claim without mounting it are no deadlock", m.onlyLookDeadlocked)
 	m.play()
 	s.wantNoReset(t)
 }
@@ -174,4 +175,25 @@ func (m *manualScript) deadlock(t *scenario, name string, ofRight driver) (winne
 	left.judge(t, first, winner)
 	right.judge(t, second, winner)
 	return winner
+}
+
+// onlyLookDeadlocked runs two writers as init containers, so their pods stay Pending, as in a long restore.
+func (m *manualScript) onlyLookDeadlocked(t *scenario) {
+	t.await(m.booted)
+	m.returning.AwaitReady(t)
+	left, right := m.newVolume(t, "restore-left", staging, ext4), m.newVolume(t, "restore-right", staging, ext4)
+	restoring := func(pod *core.Pod) {
+		pod.Spec.InitContainers = pod.Spec.Containers[:1]
+		pod.Spec.Containers = []core.Container{{Name: "later", Image: cluster.BaseImage}}
+	}
+	m.deployOne(t, left.writerPod(left.name, right.written, restoring, on(m.returning)))
+	m.deployOne(t, right.writerPod(right.name, left.written, restoring, on(m.survivor)))
+	first, second := left.awaitWriter(t), right.awaitWriter(t)
+	time.Sleep(15 * time.Second) // Three times as long as the controller lets a deadlock last.
+
+	m.wantNoEvent(t, "restore-", "FenceDeadlock")
+	left.awaitWriting(t, first)
+	right.awaitWriting(t, second)
+	left.judge(t, first)
+	right.judge(t, second)
 }

@@ -1,6 +1,7 @@
 package controller
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -28,6 +29,27 @@ func TestOnlyALinuxNodeWithNoProxyEndsAutomaticFailover(t *testing.T) {
 		findings := rules.Findings(rules.NewRecords(nil, proxies, lease.Cluster{}, nil), viewOf(cluster), func(lease.Node) time.Duration { return 0 })
 		if findings[driver] != want {
 			t.Errorf("with a bare %s node, the obstacle is %q, want %q", system, findings[driver], want)
+		}
+	}
+}
+
+func TestATrimmedPodStillShowsWhichClaimsItMounts(t *testing.T) {
+	pod := &corev1.Pod{Spec: corev1.PodSpec{
+		InitContainers: []corev1.Container{{VolumeMounts: []corev1.VolumeMount{{Name: "at-init"}}}},
+		Containers:     []corev1.Container{{VolumeMounts: []corev1.VolumeMount{{Name: "files"}}}, {VolumeDevices: []corev1.VolumeDevice{{Name: "raw"}}}},
+	}}
+	want := []rules.ClaimUse{{Name: "at-init"}, {Name: "files"}, {Name: "raw"}, {Name: "only-listed", Unmounted: true}}
+	for _, use := range want {
+		source := corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: use.Name}}
+		pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: use.Name, VolumeSource: source})
+	}
+	// An informer may trim an object more than once.
+	for trims := range 3 {
+		if got := viewOf(objects{pods: []*corev1.Pod{pod}}).Pods[0].Claims; !slices.Equal(got, want) {
+			t.Errorf("after %d trims: got %+v, want %+v", trims, got, want)
+		}
+		if _, err := trim(pod); err != nil {
+			t.Fatal(err)
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -29,12 +30,24 @@ func PodOf(pod *corev1.Pod) rules.Pod {
 		p.OwnerKind, p.OwnerName = owner.Kind, owner.Name
 	}
 	for _, volume := range pod.Spec.Volumes {
+		var use rules.ClaimUse
 		switch {
 		case volume.PersistentVolumeClaim != nil:
-			p.Claims = append(p.Claims, rules.ClaimUse{Name: volume.PersistentVolumeClaim.ClaimName, ReadOnly: volume.PersistentVolumeClaim.ReadOnly})
+			use = rules.ClaimUse{Name: volume.PersistentVolumeClaim.ClaimName, ReadOnly: volume.PersistentVolumeClaim.ReadOnly}
 		case volume.Ephemeral != nil:
-			p.Claims = append(p.Claims, rules.ClaimUse{Name: pod.Name + "-" + volume.Name, Ephemeral: true})
+			use = rules.ClaimUse{Name: pod.Name + "-" + volume.Name, Ephemeral: true}
+		default:
+			continue
 		}
+		use.Unmounted = !mounts(pod.Spec.InitContainers, volume.Name) && !mounts(pod.Spec.Containers, volume.Name)
+		p.Claims = append(p.Claims, use)
 	}
 	return p
+}
+
+func mounts(containers []corev1.Container, volume string) bool {
+	return slices.ContainsFunc(containers, func(c corev1.Container) bool {
+		return slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool { return m.Name == volume }) ||
+			slices.ContainsFunc(c.VolumeDevices, func(d corev1.VolumeDevice) bool { return d.Name == volume })
+	})
 }

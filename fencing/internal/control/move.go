@@ -136,15 +136,19 @@ func (c *Controller) breakCycles(ctx context.Context, r rules.Records, view rule
 			c.announceSeldom(topic{pod: youngest}, event)
 			continue
 		}
+		c.memory.cycles.reset(youngest) // The next attempt, or its next cycle, gets its own time to end.
+		var failure error
 		if c.attempt(ctx, "evict "+victim.String(), func(ctx context.Context) error {
-			c.memory.yields = append(c.memory.yields, yield{node: victim.Node, volumes: cycle.Yields, until: c.Now().Add(yieldFor)})
-			if err := c.Kubernetes.SetTaint(ctx, victim.Node, true); err != nil {
-				return err
+			if failure = c.Kubernetes.SetTaint(ctx, victim.Node, true); failure == nil {
+				failure = c.Kubernetes.Delete(ctx, *victim)
 			}
-			return c.Kubernetes.Delete(ctx, *victim)
+			return failure
 		}) {
-			c.memory.cycles.reset(youngest) // If it is in another cycle then, that one gets its own time to end.
+			c.memory.yields = append(c.memory.yields, yield{node: victim.Node, volumes: cycle.Yields, until: c.Now().Add(yieldFor)})
 			event.Message += fmt.Sprintf("Pod %s, which has not started, gives way.", victim)
+			c.announce(event)
+		} else {
+			event.Message += fmt.Sprintf("Pod %s should give way, but csi-fence could not delete it: %v", victim, failure)
 			c.announceSeldom(topic{pod: youngest}, event)
 		}
 	}
@@ -165,6 +169,10 @@ func (c *Controller) announceSeldom(about topic, event cluster.Event) {
 		c.memory.announced = map[topic]rules.Instant{}
 	}
 	c.memory.announced[about] = c.Now()
+	c.announce(event)
+}
+
+func (c *Controller) announce(event cluster.Event) {
 	c.Log.Warn("announced", "reason", event.Reason, "detail", event.Message)
 	c.Kubernetes.Announce(event)
 }

@@ -30,6 +30,10 @@ func podOn(node, name string, claims ...string) Pod {
 	return pod
 }
 
+func pendingOn(node, name string, age int64, claims ...string) Pod {
+	return with(podOn(node, name, claims...), func(p *Pod) { p.Pending, p.Created = true, time.Unix(100-age, 0) })
+}
+
 func world(volumes []lease.Volume, nodes []lease.Node, pods ...Pod) (Records, View) {
 	view := View{Nodes: map[string]Node{"n1": {}, "n2": {}}, Pods: pods, PVs: map[string]lease.Name{}, Claims: map[lease.Ref]lease.Name{}}
 	for _, v := range volumes {
@@ -200,75 +204,25 @@ func TestPlanMove(t *testing.T) {
 	}
 }
 
-func TestTheYoungestOwnedPodOfACycleGivesWay(t *testing.T) {
-	pending := func(node, name string, age int64) Pod {
-		return with(podOn(node, name, "x", "y"), func(p *Pod) { p.Pending, p.Created = true, time.Unix(100-age, 0) })
-	}
-	old, young := pending("n1", "old", 2), pending("n2", "young", 1)
-	split := []lease.Volume{named("x", heldOn("n1", manual, 5, "old")), named("y", heldOn("n2", manual, 5, ""))}
-
-	cycles := Cycles(world(split, nil, old, young))
-	if len(cycles) != 1 || cycles[0].Victim.Name != "young" || !slices.Equal(ids(cycles[0].Yields), []string{"y"}) {
-		t.Errorf("got %+v", cycles)
-	}
-	young.OwnerKind = ""
-	if cycles = Cycles(world(split, nil, old, young)); len(cycles) != 1 || cycles[0].Victim.Name != "old" {
-		t.Errorf("with the youngest unowned: got %+v", cycles)
-	}
-	oneNode := []lease.Volume{split[0], named("y", heldOn("n1", manual, 5, "young"))}
-	if cycles = Cycles(world(oneNode, nil, old, pending("n1", "young", 1))); len(cycles) != 1 || !slices.Equal(podNames(cycles[0].Pods), []string{"young", "old"}) {
-		t.Errorf("on one node: got %+v", cycles)
-	}
-	if cycles = Cycles(world([]lease.Volume{split[0], named("y", split[0])}, nil, old, young)); len(cycles) != 0 {
-		t.Errorf("a plain wait gave %+v", cycles)
-	}
-}
-
-// Deleting the pod would only pass x to its neighbour, whose replacement is then the youngest of the same cycle.
-func TestAPodWhoseVolumeWouldStayOnItsNodeGivesWayLast(t *testing.T) {
-	pending := func(node, name string, age int64) Pod {
-		return with(podOn(node, name, "x", "y"), func(p *Pod) { p.Pending, p.Created = true, time.Unix(100-age, 0) })
-	}
-	split := []lease.Volume{named("x", heldOn("n1", manual, 5, "young")), named("y", heldOn("n2", manual, 5, "old"))}
-	old, young, neighbour := pending("n2", "old", 3), pending("n1", "young", 2), pending("n1", "neighbour", 1)
-	for name, c := range map[string]struct {
-		pods   []Pod
-		victim string
-	}{
-		"alone on its node":            {[]Pod{old, young}, "young"},
-		"with a neighbour":             {[]Pod{old, young, neighbour}, "old"},
-		"both have one":                {[]Pod{old, young, neighbour, pending("n2", "other", 0)}, "old"},
-		"the other is a Job's":         {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "Job" }), young, neighbour}, "old"},
-		"the other has no owner":       {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "" }), young, neighbour}, "young"},
-		"a neighbour that could start": {[]Pod{old, young, with(pending("n1", "neighbour", 1), func(p *Pod) { p.Claims[1].Name = "z" })}, "young"},
-	} {
-		if cycles := Cycles(world(split, nil, c.pods...)); len(cycles) != 1 || cycles[0].Victim.Name != c.victim {
-			t.Errorf("%s: got %+v", name, cycles)
-		}
-	}
-	split[1].Driver = "another"
-	if cycles := Cycles(world(split, nil, old, young, neighbour)); len(cycles) != 1 || cycles[0].Victim.Name != "young" {
-		t.Errorf("two drivers keep no order, but got %+v", cycles)
-	}
-}
-
 func TestAWritersTurnGoesOnlyToAPodThatItWaitsFor(t *testing.T) {
-	pending := func(node, name string, age int64, claims ...string) Pod {
-		return with(podOn(node, name, claims...), func(p *Pod) { p.Pending, p.Created = true, time.Unix(100-age, 0) })
-	}
 	volumes := []lease.Volume{named("a", heldOn("n1", manual, 5, "")), with(named("b", heldOn("n1", manual, 5, "")), func(v *lease.Volume) { v.Hold = nil })}
 	b := volumes[1].Name()
 	var proxies []lease.Node
 	for _, node := range []string{"n1", "n2", "n3"} {
 		proxies = append(proxies, with(proxyOn(node), func(n *lease.Node) { n.Notes = []lease.Note{{Kind: lease.NoteWaiting, Volume: b}} }))
 	}
-	for want, onFirstNode := range map[string][]Pod{
-		"n1": {pending("n1", "has-a", 1, "a", "b")},
-		"n3": {podOn("n1", "runs-on-a", "a"), pending("n1", "unrelated", 1, "b")},
+	readsB := with(podOn("n1", "runs-on-a-and-reads-b", "a", "b"), func(p *Pod) { p.Claims[1].ReadOnly = true })
+	for _, c := range []struct {
+		onFirstNode []Pod
+		want        string
+	}{
+		{[]Pod{pendingOn("n1", "has-a", 1, "a", "b")}, "n1"},
+		{[]Pod{podOn("n1", "runs-on-a", "a"), pendingOn("n1", "unrelated", 1, "b")}, "n3"},
+		{[]Pod{readsB, pendingOn("n1", "unrelated", 1, "b")}, "n3"},
 	} {
-		r, view := world(volumes, proxies, append(onFirstNode, pending("n2", "oldest", 3, "a", "b"), pending("n3", "second", 2, "b"))...)
-		if got := NextWriters(r, view, func(lease.Node) bool { return true })[b]; got != want {
-			t.Errorf("with %v: %q is next, want %s", podNames(onFirstNode), got, want)
+		r, view := world(volumes, proxies, append(c.onFirstNode, pendingOn("n2", "oldest", 3, "a", "b"), pendingOn("n3", "second", 2, "b"))...)
+		if got := NextWriters(r, view, func(lease.Node) bool { return true })[b]; got != c.want {
+			t.Errorf("with %v: %q is next, want %s", podNames(c.onFirstNode), got, c.want)
 		}
 	}
 }

@@ -56,15 +56,17 @@ func Cycles(r Records, view View) []Cycle {
 	for i, pod := range pods {
 		for _, use := range pod.Claims {
 			v, _ := r.Volume(view.Claims[pod.ClaimOf(use)])
-			if v.Hold == nil || v.Hold.Policy.Shared && use.ReadOnly {
+			switch {
+			case v.Hold == nil || use.Unmounted || v.Hold.Policy.Shared && use.ReadOnly:
+				continue
+			case won(pod, v):
+				winners[v.Name()], has[i] = append(winners[v.Name()], i), append(has[i], pod.ClaimOf(use))
+			case keptWaiting(pod.Node, v, r, view):
+				lacks[i] = append(lacks[i], pod.ClaimOf(use))
+			default:
 				continue
 			}
 			held[i] = append(held[i], v)
-			if won(pod, v) {
-				winners[v.Name()], has[i] = append(winners[v.Name()], i), append(has[i], pod.ClaimOf(use))
-			} else {
-				lacks[i] = append(lacks[i], pod.ClaimOf(use))
-			}
 		}
 	}
 	waitsFor := func(i int) (others []int) {
@@ -89,8 +91,11 @@ func Cycles(r Records, view View) []Cycle {
 		acrossNodes := slices.ContainsFunc(members, func(i int) bool { return pods[i].Node != pods[start].Node })
 		for _, i := range members {
 			taken[i], cycle.Pods = true, append(cycle.Pods, pods[i])
+			awaited := slices.DeleteFunc(slices.Clone(has[i]), func(claim lease.Ref) bool {
+				return !slices.ContainsFunc(members, func(other int) bool { return slices.Contains(lacks[other], claim) })
+			})
 			price := aRestart
-			if acrossNodes && oneDriver(held[i]) && passesOn(pods[i], has[i], lacks[i], pods) {
+			if acrossNodes && oneDriver(held[i]) && inOrder(has[i], lacks[i]) && passesOn(pods[i], awaited, lacks[i], pods) {
 				price = theSameCycle
 			} else if pods[i].OwnerKind == "Job" {
 				price = aRetry
@@ -105,12 +110,41 @@ func Cycles(r Records, view View) []Cycle {
 	return cycles
 }
 
-// passesOn reports whether another pod of the node would take what a member of a cycle has, and then lack the same.
-// A proxy lets it do so only in the order of the claims' names.
-func passesOn(pod Pod, has, lacks []lease.Ref, waiting []Pod) bool {
+// keptWaiting reports whether a node's pods are known to wait for a volume that another has. That a pod is Pending does not show it:
+// it may have been admitted in observe mode, and be running an init container.
+func keptWaiting(node string, v lease.Volume, r Records, view View) bool {
+	var enforces, refused bool
+	// A node that was reinstalled has two records for a while.
+	for _, proxy := range r.Nodes {
+		if proxy.Node != node || proxy.Driver != v.Driver {
+			continue
+		}
+		reports := func(kind lease.NoteKind) bool {
+			return slices.ContainsFunc(proxy.Notes, func(note lease.Note) bool { return note.Kind == kind && note.Volume == v.Name() })
+		}
+		if proxy.Mode == lease.ModeObserve || reports(lease.NoteTwoWriters) {
+			return false
+		}
+		enforces, refused = enforces || proxy.Mode == lease.ModeEnforce, refused || reports(lease.NoteWaiting)
+	}
+	attachedTo := func(node string) bool {
+		name := attachmentName(v, node)
+		return slices.ContainsFunc(view.Attachments, func(a Attachment) bool { return a.Name == name })
+	}
+	// kubelet makes no call for a ReadWriteOnce volume while it is attached to another node.
+	return refused || enforces && attachedTo(v.Hold.Node) && !attachedTo(node)
+}
+
+// inOrder reports whether a proxy would let a pod take the claims that it has while it lacks the others.
+func inOrder(has, lacks []lease.Ref) bool {
 	byName := func(a, b lease.Ref) int { return cmp.Compare(a.Name, b.Name) }
-	return byName(slices.MaxFunc(has, byName), slices.MinFunc(lacks, byName)) < 0 && slices.ContainsFunc(waiting, func(other Pod) bool {
-		return other.UID != pod.UID && other.Node == pod.Node && other.Uses(has...) && other.Uses(lacks...)
+	return byName(slices.MaxFunc(has, byName), slices.MinFunc(lacks, byName)) < 0
+}
+
+// passesOn reports whether another pod of the node would take what the cycle awaits from a member, and then lack the same.
+func passesOn(pod Pod, awaited, lacks []lease.Ref, waiting []Pod) bool {
+	return slices.ContainsFunc(waiting, func(other Pod) bool {
+		return other.UID != pod.UID && other.Node == pod.Node && other.Uses(awaited...) && other.Uses(lacks...)
 	})
 }
 

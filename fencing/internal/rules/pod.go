@@ -25,6 +25,8 @@ type ClaimUse struct {
 	ReadOnly bool
 	// Ephemeral claims are deleted with the pod.
 	Ephemeral bool
+	// Unmounted claims are listed, but no container mounts them. Kubernetes attaches them, and kubelet makes no call for them.
+	Unmounted bool
 }
 
 // FindPod returns the pod with this UID.

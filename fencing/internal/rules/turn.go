@@ -161,11 +161,13 @@ func NextWriters(r Records, view View, live func(lease.Node) bool) map[lease.Nam
 			if atHolder(pod) && hasPod(UsersOf(v.Hold), pod.Pod) || !atHolder(pod) && !slices.Contains(asking[name], pod.Node) {
 				continue
 			}
-			// A node that the pod waits for must not leave this volume for it. If a pod there needs both, that one gets the turn.
+			// A node that the pod waits for must not leave this volume for it. If a pod there waits for both, that one gets the turn.
 			pod := pod
 			rivals := slices.DeleteFunc(slices.Clone(asking[name]), func(node string) bool { return v.Hold != nil && v.Hold.Node == node })
 			if earlier, node := heldBefore(r, view, pod, use, rivals); node != "" {
-				if !slices.ContainsFunc(view.Pods, func(p Pod) bool { return p.Node == node && p.Active() && p.Uses(earlier) && p.Uses(pod.ClaimOf(use)) }) {
+				if !slices.ContainsFunc(view.Pods, func(p Pod) bool {
+					return p.Node == node && p.Pending && p.Active() && p.Uses(earlier) && p.Uses(pod.ClaimOf(use))
+				}) {
 					continue
 				}
 				pod.Node = node

@@ -49,24 +49,17 @@ func trim(object any) (any, error) {
 	switch object := object.(type) {
 	case *corev1.Pod:
 		object.Spec.Volumes = slices.DeleteFunc(object.Spec.Volumes, func(v corev1.Volume) bool { return v.PersistentVolumeClaim == nil && v.Ephemeral == nil })
-		object.Spec.Containers, object.Spec.InitContainers, object.Spec.Affinity, object.Spec.Tolerations = onlyMounts(object.Spec), nil, nil, nil
-		object.Status = corev1.PodStatus{Phase: object.Status.Phase}
+		var mounts []corev1.Container
+		if len(object.Spec.Volumes) > 0 {
+			mounts = []corev1.Container{cluster.AllMounts(object.Spec)}
+		}
+		object.Spec.Containers, object.Spec.InitContainers, object.Spec.EphemeralContainers = mounts, nil, nil
+		object.Spec.Affinity, object.Spec.Tolerations = nil, nil
+		object.Status = corev1.PodStatus{Phase: cluster.Phase(object.Status)}
 	case *corev1.Node:
 		object.Status.Images = nil
 	}
 	return object, nil
-}
-
-// onlyMounts returns one container that has the mounts of all, or none for a pod with no volume.
-func onlyMounts(pod corev1.PodSpec) []corev1.Container {
-	if len(pod.Volumes) == 0 {
-		return nil
-	}
-	var all corev1.Container
-	for _, c := range slices.Concat(pod.InitContainers, pod.Containers) {
-		all.VolumeMounts, all.VolumeDevices = append(all.VolumeMounts, c.VolumeMounts...), append(all.VolumeDevices, c.VolumeDevices...)
-	}
-	return []corev1.Container{all}
 }
 
 func (w watched) view() (rules.View, bool) {

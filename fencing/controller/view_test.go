@@ -37,8 +37,11 @@ func TestATrimmedPodStillShowsWhichClaimsItMounts(t *testing.T) {
 	pod := &corev1.Pod{Spec: corev1.PodSpec{
 		InitContainers: []corev1.Container{{VolumeMounts: []corev1.VolumeMount{{Name: "at-init"}}}},
 		Containers:     []corev1.Container{{VolumeMounts: []corev1.VolumeMount{{Name: "files"}}}, {VolumeDevices: []corev1.VolumeDevice{{Name: "raw"}}}},
+		EphemeralContainers: []corev1.EphemeralContainer{
+			{EphemeralContainerCommon: corev1.EphemeralContainerCommon{VolumeMounts: []corev1.VolumeMount{{Name: "debugged"}}}},
+		},
 	}}
-	want := []rules.ClaimUse{{Name: "at-init"}, {Name: "files"}, {Name: "raw"}, {Name: "only-listed", Unmounted: true}}
+	want := []rules.ClaimUse{{Name: "at-init"}, {Name: "files"}, {Name: "raw"}, {Name: "debugged"}, {Name: "only-listed", Unmounted: true}}
 	for _, use := range want {
 		source := corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: use.Name}}
 		pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: use.Name, VolumeSource: source})
@@ -50,6 +53,27 @@ func TestATrimmedPodStillShowsWhichClaimsItMounts(t *testing.T) {
 		}
 		if _, err := trim(pod); err != nil {
 			t.Fatal(err)
+		}
+	}
+}
+
+func TestAPodThatHasHadAContainerWaitsForNoVolume(t *testing.T) {
+	created, waiting := corev1.ContainerStatus{ContainerID: "containerd://1"}, corev1.ContainerStatus{}
+	for name, c := range map[string]struct {
+		inits, containers []corev1.ContainerStatus
+		pending           bool
+	}{
+		"no container yet":       {[]corev1.ContainerStatus{waiting}, []corev1.ContainerStatus{waiting}, true},
+		"an init container runs": {[]corev1.ContainerStatus{created}, []corev1.ContainerStatus{waiting}, false},
+		"a sidecar has no image": {nil, []corev1.ContainerStatus{created, waiting}, false},
+	} {
+		pod := &corev1.Pod{Status: corev1.PodStatus{Phase: corev1.PodPending, InitContainerStatuses: c.inits, ContainerStatuses: c.containers}}
+		pod.Spec.Volumes = []corev1.Volume{{VolumeSource: corev1.VolumeSource{Ephemeral: &corev1.EphemeralVolumeSource{}}}}
+		if _, err := trim(pod); err != nil {
+			t.Fatal(err)
+		}
+		if got := viewOf(objects{pods: []*corev1.Pod{pod}}).Pods[0].Pending; got != c.pending {
+			t.Errorf("%s: Pending is %t", name, got)
 		}
 	}
 }

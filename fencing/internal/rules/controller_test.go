@@ -130,6 +130,7 @@ func TestFindStuckWriter(t *testing.T) {
 		return with(podOn("n1", "reader", claims...), func(p *Pod) { p.Claims[0].ReadOnly = true })
 	}
 	withScratch := with(reader("data", "scratch"), func(p *Pod) { p.Claims[1].Ephemeral = true })
+	lister := with(podOn("n1", "lister", "data", "other"), func(p *Pod) { p.Claims[0].Unmounted = true })
 	unmounting := with(proxyOn("n1"), func(n *lease.Node) { n.Notes = []lease.Note{{Kind: lease.NoteReleasing, Volume: v.Name()}} })
 	for name, c := range map[string]struct {
 		proxy       lease.Node
@@ -146,6 +147,7 @@ func TestFindStuckWriter(t *testing.T) {
 		"force-deleted":               {proxyOn("n1"), []Pod{successor}, nil, assumedGrace + kubeletMargin, true},
 		"a reader beside it":          {proxyOn("n1"), []Pod{deleted, successor, reader("data")}, nil, time.Hour + kubeletMargin, true},
 		"one that writes elsewhere":   {proxyOn("n1"), []Pod{deleted, successor, reader("data", "other")}, nil, 0, false},
+		"also if it only lists this":  {proxyOn("n1"), []Pod{deleted, successor, lister}, nil, 0, false},
 		"or only its own scratch":     {proxyOn("n1"), []Pod{deleted, successor, withScratch}, nil, time.Hour + kubeletMargin, true},
 		"kubelet is unmounting it":    {unmounting, []Pod{deleted, successor}, nil, 0, false},
 		"never during maintenance":    {proxyOn("n1"), []Pod{deleted, successor}, &lease.Maintenance{}, 0, false},
@@ -194,6 +196,10 @@ func TestPlanMove(t *testing.T) {
 	if got := plan(proxy, pods...); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)
 	}
+	listsKept := with(podOn("n1", "lister", "lost", "kept"), func(p *Pod) { p.Claims[1].Unmounted = true })
+	if got := plan(proxy, listsKept); !slices.Equal(podNames(got.Remove), []string{"lister"}) {
+		t.Errorf("a pod that only lists another volume: got %+v", got)
+	}
 	two := podOn("n1", "two", "lost", "kept")
 	if got := plan(proxy, two); !reflect.DeepEqual(got, Move{Node: "n1", Taint: true, Stranded: []Pod{two}}) {
 		t.Errorf("a pod that still writes another volume: got %+v", got)
@@ -201,6 +207,10 @@ func TestPlanMove(t *testing.T) {
 	proxy.Notes = []lease.Note{{Kind: lease.NoteSealed, Volume: lost.Name()}}
 	if got := plan(proxy, two); !reflect.DeepEqual(got, Move{Node: "n1", Taint: true, Delete: []Pod{two}}) {
 		t.Errorf("once its node is back: got %+v", got)
+	}
+	lost.LastRelease = &lease.Release{Shared: true}
+	if got := plan(proxy, with(two, func(p *Pod) { p.Claims[0].Unmounted = true })); !reflect.DeepEqual(got, Move{Node: "n1", Taint: true}) {
+		t.Errorf("a pod that only lists a shared volume: got %+v", got)
 	}
 }
 

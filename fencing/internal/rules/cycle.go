@@ -111,28 +111,23 @@ func Cycles(r Records, view View) []Cycle {
 }
 
 // keptWaiting reports whether a node's pods are known to wait for a volume that another has. That a pod is Pending does not show it:
-// it may have been admitted in observe mode, and be running an init container.
+// it may have been admitted in observe mode, and be pulling its image.
 func keptWaiting(node string, v lease.Volume, r Records, view View) bool {
-	var enforces, refused bool
-	// A node that was reinstalled has two records for a while.
-	for _, proxy := range r.Nodes {
-		if proxy.Node != node || proxy.Driver != v.Driver {
-			continue
+	var proxy lease.Node
+	for _, n := range r.Nodes { // A node that was reinstalled has two records.
+		if n.Node == node && n.Driver == v.Driver && (proxy.Node == "" || n.RenewedAt.After(proxy.RenewedAt)) {
+			proxy = n
 		}
-		reports := func(kind lease.NoteKind) bool {
-			return slices.ContainsFunc(proxy.Notes, func(note lease.Note) bool { return note.Kind == kind && note.Volume == v.Name() })
-		}
-		if proxy.Mode == lease.ModeObserve || reports(lease.NoteTwoWriters) {
-			return false
-		}
-		enforces, refused = enforces || proxy.Mode == lease.ModeEnforce, refused || reports(lease.NoteWaiting)
+	}
+	if proxy.Mode != lease.ModeEnforce || hasNote(proxy, lease.NoteTwoWriters, v.Name()) {
+		return false
 	}
 	attachedTo := func(node string) bool {
 		name := attachmentName(v, node)
 		return slices.ContainsFunc(view.Attachments, func(a Attachment) bool { return a.Name == name })
 	}
 	// kubelet makes no call for a ReadWriteOnce volume while it is attached to another node.
-	return refused || enforces && attachedTo(v.Hold.Node) && !attachedTo(node)
+	return hasNote(proxy, lease.NoteWaiting, v.Name()) || attachedTo(v.Hold.Node) && !attachedTo(node)
 }
 
 // inOrder reports whether a proxy would let a pod take the claims that it has while it lacks the others.

@@ -3,6 +3,7 @@ package rules
 import (
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/csi-fence/csi-fence/lease"
 )
@@ -108,6 +109,19 @@ func TestPendingPodsAreInACycleOnlyIfEachIsKnownToWait(t *testing.T) {
 		c.edit(&r.Nodes[0], &view)
 		if cycles := Cycles(r, view); len(cycles) != c.cycles {
 			t.Errorf("%s: got %+v", name, cycles)
+		}
+	}
+}
+
+func TestOnlyTheLatestProxyOfAReinstalledNodeCounts(t *testing.T) {
+	split := []lease.Volume{named("x", heldOn("n1", manual, 5, "old")), named("y", heldOn("n2", manual, 5, "young"))}
+	for renewed, want := range map[time.Duration]int{-time.Hour: 1, time.Hour: 0} {
+		r, view := refused(split, pendingOn("n1", "old", 2, "x", "y"), pendingOn("n2", "young", 1, "x", "y"))
+		r.Nodes = append(r.Nodes, with(proxyOn("n1"), func(n *lease.Node) {
+			n.Journal, n.Mode, n.RenewedAt = "another", lease.ModeObserve, r.Nodes[0].RenewedAt.Add(renewed)
+		}))
+		if cycles := Cycles(r, view); len(cycles) != want {
+			t.Errorf("with an observer whose heartbeat is %v later: got %+v", renewed, cycles)
 		}
 	}
 }

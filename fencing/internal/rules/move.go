@@ -76,7 +76,7 @@ func PlanMove(node string, lost []lease.Volume, r Records, view View) Move {
 			continue
 		}
 		i := slices.IndexFunc(lost, func(v lease.Volume) bool {
-			return pod.Writes(claims.Of(v)...) || pod.Uses(claims.Of(v)...) && !wasShared(v)
+			return pod.mountsWritable(claims.Of(v)) || pod.Uses(claims.Of(v)...) && !wasShared(v)
 		})
 		switch {
 		case i < 0:
@@ -120,7 +120,7 @@ func wasShared(v lease.Volume) bool {
 func writesAnother(pod Pod, lost []lease.Ref, r Records, view View) bool {
 	return slices.ContainsFunc(pod.Claims, func(use ClaimUse) bool {
 		claim := pod.ClaimOf(use)
-		if use.ReadOnly || use.Ephemeral || slices.Contains(lost, claim) {
+		if !use.writes() || use.Ephemeral || slices.Contains(lost, claim) {
 			return false
 		}
 		v, _ := r.Volume(view.Claims[claim])

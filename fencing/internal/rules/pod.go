@@ -11,12 +11,14 @@ import (
 // Pod is what the API server says of a pod. None of it is evidence that the pod has stopped writing.
 type Pod struct {
 	lease.Pod
-	Node                       string
-	Created                    time.Time
-	Pending, Terminal, Deleted bool
-	Grace                      time.Duration
-	OwnerKind, OwnerName       string
-	Claims                     []ClaimUse
+	Node    string
+	Created time.Time
+	// Pending means that no container has been created. Kubernetes' phase of that name lasts longer: an init container may be writing.
+	Pending              bool
+	Terminal, Deleted    bool
+	Grace                time.Duration
+	OwnerKind, OwnerName string
+	Claims               []ClaimUse
 }
 
 // ClaimUse is one of a pod's claims.
@@ -28,6 +30,8 @@ type ClaimUse struct {
 	// Unmounted claims are listed, but no container mounts them. Kubernetes attaches them, and kubelet makes no call for them.
 	Unmounted bool
 }
+
+func (use ClaimUse) writes() bool { return !use.ReadOnly && !use.Unmounted }
 
 // FindPod returns the pod with this UID.
 func FindPod(pods []Pod, uid lease.PodUID) (Pod, bool) {
@@ -64,9 +68,14 @@ func (p Pod) Writes(claims ...lease.Ref) bool {
 	return slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return !use.ReadOnly && slices.Contains(claims, p.ClaimOf(use)) })
 }
 
+// mountsWritable is Writes without the claims that the pod only lists. It is for choosing pods to move, and never judges a mount that exists.
+func (p Pod) mountsWritable(claims []lease.Ref) bool {
+	return slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return use.writes() && slices.Contains(claims, p.ClaimOf(use)) })
+}
+
 // Active reports whether the pod is meant to run.
 func (p Pod) Active() bool { return !p.Terminal && !p.Deleted }
 
 func (p Pod) writesOnlyOthersThan(claims []lease.Ref) bool {
-	return !p.Writes(claims...) && slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return !use.ReadOnly && !use.Ephemeral })
+	return !p.mountsWritable(claims) && slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return use.writes() && !use.Ephemeral })
 }

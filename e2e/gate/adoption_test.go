@@ -1,8 +1,10 @@
 package gate
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -67,8 +69,11 @@ func TestTwoWritersFoundAtAdoptionAreReportedAndLeftRunning(t *testing.T) {
 		pod.Do(rigtest.Mount) // As kubelet does when it restarts.
 	}
 	for _, n := range []*rigtest.Node{n1, n2} {
-		if _, err := os.Stat(filepath.Join(n.Dir, "seals/v1")); err == nil {
-			t.Fatalf("%s has sealed something", n.Name)
+		markers, err := fs.Glob(os.DirFS(n.Dir), "seals/v1/*")
+		rigtest.Must(t, err)
+		// A slow disk spills the journal to the same directory.
+		if markers = slices.DeleteFunc(markers, func(path string) bool { return path == "seals/v1/journals" }); len(markers) > 0 {
+			t.Fatalf("%s has sealed something: %v", n.Name, markers)
 		}
 	}
 

@@ -26,8 +26,11 @@ func attachmentName(v lease.Volume, node string) string {
 }
 
 // AttachmentOf returns the attachment of a held volume to its holder's node.
-func (view View) AttachmentOf(v lease.Volume) Attachment {
-	name := attachmentName(v, v.Hold.Node)
+func (view View) AttachmentOf(v lease.Volume) Attachment { return view.attachmentTo(v, v.Hold.Node) }
+
+// attachmentTo returns one with no name if the volume has no attachment to the node.
+func (view View) attachmentTo(v lease.Volume, node string) Attachment {
+	name := attachmentName(v, node)
 	if i := slices.IndexFunc(view.Attachments, func(a Attachment) bool { return a.Name == name }); i >= 0 {
 		return view.Attachments[i]
 	}

@@ -122,12 +122,8 @@ func keptWaiting(node string, v lease.Volume, r Records, view View) bool {
 	if proxy.Mode != lease.ModeEnforce || hasNote(proxy, lease.NoteTwoWriters, v.Name()) {
 		return false
 	}
-	attachedTo := func(node string) bool {
-		name := attachmentName(v, node)
-		return slices.ContainsFunc(view.Attachments, func(a Attachment) bool { return a.Name == name })
-	}
 	// kubelet makes no call for a ReadWriteOnce volume while it is attached to another node.
-	return hasNote(proxy, lease.NoteWaiting, v.Name()) || attachedTo(v.Hold.Node) && !attachedTo(node)
+	return hasNote(proxy, lease.NoteWaiting, v.Name()) || view.AttachmentOf(v).Name != "" && view.attachmentTo(v, node).Name == ""
 }
 
 // inOrder reports whether a proxy would let a pod take the claims that it has while it lacks the others.

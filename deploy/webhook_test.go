@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -71,9 +72,7 @@ func (c cluster) testWebhook(t *testing.T) {
 	// There are no pods, so the Service leads to this process.
 	must(c.CoreV1().Services(namespace).Patch(ctx, webhookName, types.MergePatchType,
 		[]byte(`{"spec":{"type":"ExternalName","externalName":"127.0.0.1"}}`), metav1.PatchOptions{}))
-	closed := must(net.Listen("tcp", "127.0.0.1:0"))
-	c.routeTo(t, closed.Addr().(*net.TCPAddr).Port)
-	must(0, closed.Close())
+	c.routeTo(t, int(netip.MustParseAddrPort(leasetest.ReserveAddress(t)).Port()))
 	admit := func(change func(*corev1.Pod)) (*corev1.Pod, error) {
 		return c.CoreV1().Pods("storage").Create(ctx, driverPod(change), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
 	}

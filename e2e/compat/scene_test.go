@@ -4,7 +4,6 @@ package compat
 
 import (
 	"io"
-	"net"
 	"net/http"
 	"path/filepath"
 	"slices"
@@ -19,6 +18,7 @@ import (
 
 	"github.com/csi-fence/csi-fence/e2e/internal/rig"
 	"github.com/csi-fence/csi-fence/e2e/internal/rig/rigtest"
+	"github.com/csi-fence/csi-fence/lease/leasetest"
 )
 
 // A scene is one build's proxies and controller on a real API server, and what a program can see of them.
@@ -36,10 +36,7 @@ func newScene(t *testing.T, b build) *scene {
 }
 
 func (s *scene) serveMetrics(command string) []string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(s.t, err)
-	defer listener.Close()
-	s.endpoints[command] = listener.Addr().String()
+	s.endpoints[command] = leasetest.ReserveAddress(s.t)
 	return []string{"--http-endpoint", s.endpoints[command]}
 }
 

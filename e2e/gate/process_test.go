@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -21,6 +20,7 @@ import (
 	"github.com/csi-fence/csi-fence/e2e/internal/rig"
 	"github.com/csi-fence/csi-fence/e2e/internal/rig/rigtest"
 	"github.com/csi-fence/csi-fence/lease"
+	"github.com/csi-fence/csi-fence/lease/leasetest"
 )
 
 func TestASecondProxyExitsWithTheReasonAndLeavesTheFirstAlone(t *testing.T) {
@@ -154,15 +154,9 @@ func TestSecretsReachOnlyTheDriver(t *testing.T) {
 func TestMetricsCountAndHealthIgnoresTheStore(t *testing.T) {
 	c := on(t, rigtest.Etcd)
 	n, v := c.Machine("n1"), c.Volume("data")
-	var address string
-	c.Eventually("the proxy gets a free port", func() bool {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
-		rigtest.Must(t, err)
-		address = listener.Addr().String()
-		rigtest.Must(t, listener.Close())
-		n.Flags = append(n.Flags, "--http-endpoint", address)
-		return n.StartAlone()
-	})
+	address := leasetest.ReserveAddress(t)
+	n.Flags = append(n.Flags, "--http-endpoint", address)
+	n.StartAlone()
 	await := func(path string, code int, lines ...string) {
 		t.Helper()
 		c.Eventually(fmt.Sprintf("%s answers %d with %q", path, code, lines), func() bool {

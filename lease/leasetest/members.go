@@ -37,14 +37,15 @@ func StartEtcdCluster(t testing.TB, size int) []*Member {
 	var initial []string
 	var fronts []*httptest.Server
 	for i := range members {
-		address, peerAddress, name := freeAddress(t), freeAddress(t), string(rune('a'+i))
+		address, peerAddress, name := ReserveAddress(t), ReserveAddress(t), string(rune('a'+i))
 		m := &Member{Address: address, URL: "http://" + address, t: t}
 		m.Rejoin()
 		front := httptest.NewUnstartedServer(m.peerRelay(peerAddress, byPeerURL))
 		t.Cleanup(front.Close)
 		peerURL := "http://" + front.Listener.Addr().String()
 		m.flags = []string{
-			"--name", name, "--data-dir", t.TempDir(), "--pre-vote", "--listen-client-urls", m.URL, "--advertise-client-urls", m.URL,
+			"--name", name, "--data-dir", t.TempDir(), "--pre-vote", "--log-level", "fatal",
+			"--listen-client-urls", m.URL, "--advertise-client-urls", m.URL,
 			"--listen-peer-urls", "http://" + peerAddress, "--initial-advertise-peer-urls", peerURL,
 		}
 		members[i], byPeerURL[peerURL], initial, fronts = m, m, append(initial, name+"="+peerURL), append(fronts, front)
@@ -104,6 +105,7 @@ func (m *Member) Rejoin() {
 // Start runs the member again after Kill.
 func (m *Member) Start() {
 	m.process = exec.Command(lookPath(m.t, "etcd"), m.flags...)
+	m.process.Stderr = m.t.Output() // One that cannot start says why.
 	must(m.t, m.process.Start())
 }
 

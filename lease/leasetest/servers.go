@@ -3,6 +3,7 @@ package leasetest
 
 import (
 	"net"
+	"net/url"
 	"os/exec"
 	"syscall"
 	"testing"
@@ -34,11 +35,14 @@ func Eventually(t testing.TB, what string, done func() bool) {
 func StartAPIServer(t testing.TB, flags map[string]string) *envtest.Environment {
 	t.Helper()
 	server := &envtest.APIServer{Path: lookPath(t, "kube-apiserver")}
+	listenAt := url.URL{Host: ReserveAddress(t)}
+	server.SecureServing.Address, server.SecureServing.Port = listenAt.Hostname(), listenAt.Port()
 	for flag, value := range flags {
 		server.Configure().Set(flag, value)
 	}
+	etcd := &envtest.Etcd{Path: lookPath(t, "etcd"), URL: &url.URL{Scheme: "http", Host: ReserveAddress(t)}}
 	env := &envtest.Environment{
-		ControlPlane:             envtest.ControlPlane{APIServer: server, Etcd: &envtest.Etcd{Path: lookPath(t, "etcd")}},
+		ControlPlane:             envtest.ControlPlane{APIServer: server, Etcd: etcd},
 		UseExistingCluster:       new(false),
 		ControlPlaneStartTimeout: 3 * patience,
 		ControlPlaneStopTimeout:  patience,
@@ -56,8 +60,8 @@ func StartAPIServer(t testing.TB, flags map[string]string) *envtest.Environment 
 // The scheme is http or https; https needs certificates among the flags.
 func StartEtcd(t testing.TB, scheme string, flags ...string) string {
 	t.Helper()
-	// A lone member has no peer to find it, so it can take any port, and race nobody for a free one.
-	address, peer := freeAddress(t), "http://127.0.0.1:0"
+	// A lone member has no peer to find it, so it can take any port.
+	address, peer := ReserveAddress(t), "http://127.0.0.1:0"
 	etcd := exec.Command(lookPath(t, "etcd"), append(flags,
 		"--data-dir", t.TempDir(), "--listen-client-urls", scheme+"://"+address, "--advertise-client-urls", scheme+"://"+address,
 		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer)...)
@@ -92,19 +96,6 @@ func lookPath(t testing.TB, program string) string {
 		t.Fatalf("%v: `make test` installs it", err)
 	}
 	return path
-}
-
-func listen(t testing.TB) net.Listener {
-	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	return listener
-}
-
-func freeAddress(t testing.TB) string {
-	listener := listen(t)
-	defer listener.Close()
-	return listener.Addr().String()
 }
 
 func must(t testing.TB, err error) {

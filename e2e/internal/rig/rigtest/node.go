@@ -76,12 +76,14 @@ func (n *Node) Start() {
 	Must(n.c.t, n.StartProxy(Binary(n.c.t), n.Flags...))
 }
 
-// StartAlone starts the first proxy of a machine whose driver is not up, and reports whether it came to wait for that.
-func (n *Node) StartAlone() bool {
+// StartAlone starts the first proxy of a machine whose driver is not up, and returns once it waits for that.
+func (n *Node) StartAlone() {
 	n.c.t.Helper()
 	Must(n.c.t, n.LaunchProxy(Binary(n.c.t), n.Flags...))
 	n.c.Eventually("the proxy waits", func() bool { return n.Proxy.Exited() || strings.Contains(n.Log(), "waiting for the driver") })
-	return !n.Proxy.Exited()
+	if n.Proxy.Exited() {
+		n.c.t.Fatalf("the proxy exited:\n%s", n.Log())
+	}
 }
 
 // Restart is kill -9, and a new proxy.

@@ -73,7 +73,9 @@ func (s site) workload(name string, failover lease.Failover, promise *lease.Prom
 	s.must(err)
 	pod, err := s.client.CoreV1().Pods(namespace).Create(ctx, &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: name, Finalizers: []string{"operator.example/keep"}},
-		Spec: corev1.PodSpec{NodeName: name, Containers: []corev1.Container{{Name: "db", Image: "db"}}, Volumes: []corev1.Volume{{
+		Spec: corev1.PodSpec{NodeName: name, Containers: []corev1.Container{{
+			Name: "db", Image: "db", VolumeMounts: []corev1.VolumeMount{{Name: "data", MountPath: "/data"}},
+		}}, Volumes: []corev1.Volume{{
 			Name: "data", VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: name}},
 		}}},
 	}, create)

@@ -49,11 +49,14 @@ func trim(object any) (any, error) {
 	switch object := object.(type) {
 	case *corev1.Pod:
 		object.Spec.Volumes = slices.DeleteFunc(object.Spec.Volumes, func(v corev1.Volume) bool { return v.PersistentVolumeClaim == nil && v.Ephemeral == nil })
-		var mounts []corev1.Container
+		own, ephemeral := cluster.Mounts(object.Spec)
+		object.Spec.Containers, object.Spec.InitContainers = nil, nil
 		if len(object.Spec.Volumes) > 0 {
-			mounts = []corev1.Container{cluster.AllMounts(object.Spec)}
+			object.Spec.Containers = []corev1.Container{own}
 		}
-		object.Spec.Containers, object.Spec.InitContainers, object.Spec.EphemeralContainers = mounts, nil, nil
+		if len(object.Spec.EphemeralContainers) > 0 {
+			object.Spec.EphemeralContainers = []corev1.EphemeralContainer{{EphemeralContainerCommon: corev1.EphemeralContainerCommon(ephemeral)}}
+		}
 		object.Spec.Affinity, object.Spec.Tolerations = nil, nil
 		object.Status = corev1.PodStatus{Phase: cluster.Phase(object.Status)}
 	case *corev1.Node:

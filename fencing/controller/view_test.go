@@ -38,10 +38,10 @@ func TestATrimmedPodStillShowsWhichClaimsItMounts(t *testing.T) {
 		InitContainers: []corev1.Container{{VolumeMounts: []corev1.VolumeMount{{Name: "at-init"}}}},
 		Containers:     []corev1.Container{{VolumeMounts: []corev1.VolumeMount{{Name: "files"}}}, {VolumeDevices: []corev1.VolumeDevice{{Name: "raw"}}}},
 		EphemeralContainers: []corev1.EphemeralContainer{
-			{EphemeralContainerCommon: corev1.EphemeralContainerCommon{VolumeMounts: []corev1.VolumeMount{{Name: "debugged"}}}},
+			{EphemeralContainerCommon: corev1.EphemeralContainerCommon{VolumeMounts: []corev1.VolumeMount{{Name: "debugged"}, {Name: "files"}}}},
 		},
 	}}
-	want := []rules.ClaimUse{{Name: "at-init"}, {Name: "files"}, {Name: "raw"}, {Name: "debugged"}, {Name: "only-listed", Unmounted: true}}
+	want := []rules.ClaimUse{{Name: "at-init"}, {Name: "files"}, {Name: "raw"}, {Name: "debugged", DebugOnly: true}, {Name: "only-listed", Unmounted: true}}
 	for _, use := range want {
 		source := corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: use.Name}}
 		pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: use.Name, VolumeSource: source})

@@ -299,6 +299,7 @@ func (s *stage) createUser(name, node string, readOnly bool, claims []string) {
 	for _, claim := range claims {
 		source := corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim, ReadOnly: readOnly}}
 		pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: claim, VolumeSource: source})
+		pod.Spec.Containers[0].VolumeMounts = append(pod.Spec.Containers[0].VolumeMounts, corev1.VolumeMount{Name: claim, MountPath: "/" + claim})
 	}
 	_, err := s.kube.CoreV1().Pods(ref.Namespace).Create(s.t.Context(), pod, metav1.CreateOptions{})
 	succeed(s.t, err)

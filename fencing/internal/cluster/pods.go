@@ -29,7 +29,7 @@ func PodOf(pod *corev1.Pod) rules.Pod {
 	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
 		p.OwnerKind, p.OwnerName = owner.Kind, owner.Name
 	}
-	all := AllMounts(pod.Spec)
+	own, ephemeral := Mounts(pod.Spec)
 	for _, volume := range pod.Spec.Volumes {
 		var use rules.ClaimUse
 		switch {
@@ -40,8 +40,10 @@ func PodOf(pod *corev1.Pod) rules.Pod {
 		default:
 			continue
 		}
-		use.Unmounted = !slices.ContainsFunc(all.VolumeMounts, func(m corev1.VolumeMount) bool { return m.Name == volume.Name }) &&
-			!slices.ContainsFunc(all.VolumeDevices, func(d corev1.VolumeDevice) bool { return d.Name == volume.Name })
+		if !mounts(own, volume.Name) {
+			use.DebugOnly = mounts(ephemeral, volume.Name)
+			use.Unmounted = !use.DebugOnly
+		}
 		p.Claims = append(p.Claims, use)
 	}
 	return p
@@ -56,14 +58,21 @@ func Phase(status corev1.PodStatus) corev1.PodPhase {
 	return status.Phase
 }
 
-// AllMounts returns a container that has nothing but the mounts and devices of all the pod's containers.
-func AllMounts(pod corev1.PodSpec) (all corev1.Container) {
-	containers := slices.Concat(pod.InitContainers, pod.Containers)
-	for _, c := range pod.EphemeralContainers {
-		containers = append(containers, corev1.Container(c.EphemeralContainerCommon))
-	}
-	for _, c := range containers {
+// Mounts returns two containers with nothing but mounts and devices: those of the pod's own containers, and those of its ephemeral ones.
+func Mounts(pod corev1.PodSpec) (own, ephemeral corev1.Container) {
+	add := func(all *corev1.Container, c corev1.Container) {
 		all.VolumeMounts, all.VolumeDevices = append(all.VolumeMounts, c.VolumeMounts...), append(all.VolumeDevices, c.VolumeDevices...)
 	}
-	return all
+	for _, c := range slices.Concat(pod.InitContainers, pod.Containers) {
+		add(&own, c)
+	}
+	for _, c := range pod.EphemeralContainers {
+		add(&ephemeral, corev1.Container(c.EphemeralContainerCommon))
+	}
+	return own, ephemeral
+}
+
+func mounts(c corev1.Container, volume string) bool {
+	return slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool { return m.Name == volume }) ||
+		slices.ContainsFunc(c.VolumeDevices, func(d corev1.VolumeDevice) bool { return d.Name == volume })
 }

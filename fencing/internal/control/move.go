@@ -119,7 +119,7 @@ func inParallel[T lease.Volume | lease.Node | rules.Pod](items []T, do func(T) e
 
 func (c *Controller) breakCycles(ctx context.Context, r rules.Records, view rules.View) {
 	defer c.memory.cycles.sweep()
-	for _, cycle := range rules.Cycles(r, view) {
+	for _, cycle := range rules.Cycles(r, view, c.heartbeats.quiet) {
 		youngest := cycle.Pods[0].UID
 		if c.memory.cycles.lasted(youngest, c.heartbeats.now()) < cycleAfter {
 			continue

@@ -37,6 +37,16 @@ func (view View) attachmentTo(v lease.Volume, node string) Attachment {
 	return Attachment{}
 }
 
+// allAttachmentsTo returns the volume's attachments to a node, under any of its PVs.
+func (view View) allAttachmentsTo(v lease.Volume, node string) (all []Attachment) {
+	for _, a := range view.Attachments {
+		if a.Node == node && (a.PV == v.PV || view.PVs[a.PV] == v.Name()) {
+			all = append(all, a)
+		}
+	}
+	return all
+}
+
 // CanBeKept reports whether the finalizer can be added. It must see the volume attached, or "not attached" would prove nothing later.
 func (a Attachment) CanBeKept() bool { return !a.Kept && a.Attached && a.Managed && !a.Deleting }
 

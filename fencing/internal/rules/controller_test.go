@@ -214,6 +214,31 @@ func TestPlanMove(t *testing.T) {
 	}
 }
 
+func TestAPodThatOnlyListsALostClaimMovesOnlyIfItKeepsItAttached(t *testing.T) {
+	lost, kept := named("lost", free(5)), named("kept", heldOn("n1", manual, 5, "writer"))
+	proxy := with(proxyOn("n1"), func(n *lease.Node) { n.Notes = []lease.Note{{Kind: lease.NoteSealed, Volume: lost.Name()}} })
+	lister := func(name string, claims ...string) Pod {
+		return with(podOn("n1", name, claims...), func(p *Pod) { p.Claims[0].Unmounted = true })
+	}
+	for name, c := range map[string]struct {
+		attachments []Attachment
+		inUse       []lease.VolumeKey
+		moved       []string
+	}{
+		"its driver attaches nothing": {},
+		"it is attached elsewhere":    {attachments: []Attachment{{Node: "n2", PV: "lost"}}},
+		"it is attached here":         {attachments: []Attachment{{Node: "n1", PV: "lost"}}, moved: []string{"idle", "writer"}},
+		"it is being detached":        {attachments: []Attachment{{Node: "n1", PV: "lost", Deleting: true}}, moved: []string{"idle", "writer"}},
+		"the Node has it in use":      {inUse: []lease.VolumeKey{lost.VolumeKey}, moved: []string{"idle", "writer"}},
+	} {
+		r, view := world([]lease.Volume{lost, kept}, []lease.Node{proxy}, lister("idle", "lost"), lister("writer", "lost", "kept"))
+		view.Attachments, view.Nodes["n1"] = c.attachments, Node{InUse: c.inUse}
+		if move := PlanMove("n1", []lease.Volume{lost}, r, view); !slices.Equal(podNames(slices.Concat(move.Remove, move.Delete, move.Stranded)), c.moved) {
+			t.Errorf("%s: got %+v", name, move)
+		}
+	}
+}
+
 func TestAWritersTurnGoesOnlyToAPodThatItWaitsFor(t *testing.T) {
 	volumes := []lease.Volume{named("a", heldOn("n1", manual, 5, "")), with(named("b", heldOn("n1", manual, 5, "")), func(v *lease.Volume) { v.Hold = nil })}
 	b := volumes[1].Name()

@@ -3,6 +3,7 @@ package rules
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/csi-fence/csi-fence/lease"
 )
@@ -28,10 +29,11 @@ const (
 )
 
 // Cycles finds the deadlocks among pods with more than one volume.
-func Cycles(r Records, view View) []Cycle {
+func Cycles(r Records, view View, quiet func(lease.Node) time.Duration) []Cycle {
+	proxies := slices.DeleteFunc(slices.Clone(r.Nodes), func(n lease.Node) bool { return superseded(n, r, quiet) })
 	// A pod that mounts its volumes again after a reboot is not Pending.
 	waiting := map[lease.PodUID]bool{}
-	for _, n := range r.Nodes {
+	for _, n := range proxies {
 		for _, note := range n.Notes {
 			if note.Kind == lease.NoteWaiting {
 				waiting[note.Pod.UID] = true
@@ -61,7 +63,7 @@ func Cycles(r Records, view View) []Cycle {
 				continue
 			case won(pod, v):
 				winners[v.Name()], has[i] = append(winners[v.Name()], i), append(has[i], pod.ClaimOf(use))
-			case keptWaiting(pod.Node, v, r, view):
+			case (pod.Pending || !use.DebugOnly) && keptWaiting(pod.Node, v, proxies, view):
 				lacks[i] = append(lacks[i], pod.ClaimOf(use))
 			default:
 				continue
@@ -112,18 +114,19 @@ func Cycles(r Records, view View) []Cycle {
 
 // keptWaiting reports whether a node's pods are known to wait for a volume that another has. That a pod is Pending does not show it:
 // it may have been admitted in observe mode, and be pulling its image.
-func keptWaiting(node string, v lease.Volume, r Records, view View) bool {
-	var proxy lease.Node
-	for _, n := range r.Nodes { // A node that was reinstalled has two records.
-		if n.Node == node && n.Driver == v.Driver && (proxy.Node == "" || n.RenewedAt.After(proxy.RenewedAt)) {
-			proxy = n
-		}
-	}
-	if proxy.Mode != lease.ModeEnforce || hasNote(proxy, lease.NoteTwoWriters, v.Name()) {
-		return false
-	}
+func keptWaiting(node string, v lease.Volume, proxies []lease.Node, view View) (known bool) {
 	// kubelet makes no call for a ReadWriteOnce volume while it is attached to another node.
-	return hasNote(proxy, lease.NoteWaiting, v.Name()) || view.AttachmentOf(v).Name != "" && view.attachmentTo(v, node).Name == ""
+	unattached := view.AttachmentOf(v).Name != "" && view.attachmentTo(v, node).Name == ""
+	for _, proxy := range proxies { // A node that was reinstalled has two records. Until one falls silent, both must agree.
+		if proxy.Node != node || proxy.Driver != v.Driver {
+			continue
+		}
+		if proxy.Mode != lease.ModeEnforce || hasNote(proxy, lease.NoteTwoWriters, v.Name()) || !unattached && !hasNote(proxy, lease.NoteWaiting, v.Name()) {
+			return false
+		}
+		known = true
+	}
+	return known
 }
 
 // inOrder reports whether a proxy would let a pod take the claims that it has while it lacks the others.

@@ -24,23 +24,25 @@ func refused(volumes []lease.Volume, pods ...Pod) (Records, View) {
 	return world(volumes, proxies, pods...)
 }
 
+func cyclesOf(r Records, view View) []Cycle { return Cycles(r, view, never) }
+
 func TestTheYoungestOwnedPodOfACycleGivesWay(t *testing.T) {
 	old, young := pendingOn("n1", "old", 2, "x", "y"), pendingOn("n2", "young", 1, "x", "y")
 	split := []lease.Volume{named("x", heldOn("n1", manual, 5, "old")), named("y", heldOn("n2", manual, 5, ""))}
 
-	cycles := Cycles(refused(split, old, young))
+	cycles := cyclesOf(refused(split, old, young))
 	if len(cycles) != 1 || cycles[0].Victim.Name != "young" || !slices.Equal(ids(cycles[0].Yields), []string{"y"}) {
 		t.Errorf("got %+v", cycles)
 	}
 	young.OwnerKind = ""
-	if cycles = Cycles(refused(split, old, young)); len(cycles) != 1 || cycles[0].Victim.Name != "old" {
+	if cycles = cyclesOf(refused(split, old, young)); len(cycles) != 1 || cycles[0].Victim.Name != "old" {
 		t.Errorf("with the youngest unowned: got %+v", cycles)
 	}
 	oneNode := []lease.Volume{split[0], named("y", heldOn("n1", manual, 5, "young"))}
-	if cycles = Cycles(refused(oneNode, old, pendingOn("n1", "young", 1, "x", "y"))); len(cycles) != 1 || !slices.Equal(podNames(cycles[0].Pods), []string{"young", "old"}) {
+	if cycles = cyclesOf(refused(oneNode, old, pendingOn("n1", "young", 1, "x", "y"))); len(cycles) != 1 || !slices.Equal(podNames(cycles[0].Pods), []string{"young", "old"}) {
 		t.Errorf("on one node: got %+v", cycles)
 	}
-	if cycles = Cycles(refused([]lease.Volume{split[0], named("y", split[0])}, old, young)); len(cycles) != 0 {
+	if cycles = cyclesOf(refused([]lease.Volume{split[0], named("y", split[0])}, old, young)); len(cycles) != 0 {
 		t.Errorf("a plain wait gave %+v", cycles)
 	}
 }
@@ -60,12 +62,12 @@ func TestAPodWhoseVolumeWouldStayOnItsNodeGivesWayLast(t *testing.T) {
 		"the other has no owner":       {[]Pod{with(old, func(p *Pod) { p.OwnerKind = "" }), young, neighbour}, "young"},
 		"a neighbour that could start": {[]Pod{old, young, pendingOn("n1", "neighbour", 1, "x", "z")}, "young"},
 	} {
-		if cycles := Cycles(refused(split, c.pods...)); len(cycles) != 1 || cycles[0].Victim.Name != c.victim {
+		if cycles := cyclesOf(refused(split, c.pods...)); len(cycles) != 1 || cycles[0].Victim.Name != c.victim {
 			t.Errorf("%s: got %+v", name, cycles)
 		}
 	}
 	split[1].Driver = "another"
-	if cycles := Cycles(refused(split, old, young, neighbour)); len(cycles) != 1 || cycles[0].Victim.Name != "young" {
+	if cycles := cyclesOf(refused(split, old, young, neighbour)); len(cycles) != 1 || cycles[0].Victim.Name != "young" {
 		t.Errorf("two drivers keep no order, but got %+v", cycles)
 	}
 }
@@ -73,7 +75,7 @@ func TestAPodWhoseVolumeWouldStayOnItsNodeGivesWayLast(t *testing.T) {
 func TestAPodIsNotSparedForAVolumeThatTheCycleDoesNotAwait(t *testing.T) {
 	held := []lease.Volume{named("a", heldOn("n1", manual, 5, "young")), named("b", heldOn("n1", manual, 5, "young")), named("c", heldOn("n2", manual, 5, "job"))}
 	job := with(pendingOn("n2", "job", 3, "a", "c"), func(p *Pod) { p.OwnerKind = "Job" })
-	cycles := Cycles(refused(held, job, pendingOn("n1", "young", 2, "a", "b", "c"), pendingOn("n1", "neighbour", 1, "b", "c")))
+	cycles := cyclesOf(refused(held, job, pendingOn("n1", "young", 2, "a", "b", "c"), pendingOn("n1", "neighbour", 1, "b", "c")))
 	if len(cycles) != 1 || cycles[0].Victim.Name != "young" {
 		t.Errorf("got %+v", cycles)
 	}
@@ -107,21 +109,49 @@ func TestPendingPodsAreInACycleOnlyIfEachIsKnownToWait(t *testing.T) {
 	} {
 		r, view := refused([]lease.Volume{x, y}, pendingOn("n1", "old", 2, "x", "y"), pendingOn("n2", "young", 1, "x", "y"))
 		c.edit(&r.Nodes[0], &view)
-		if cycles := Cycles(r, view); len(cycles) != c.cycles {
+		if cycles := cyclesOf(r, view); len(cycles) != c.cycles {
 			t.Errorf("%s: got %+v", name, cycles)
 		}
 	}
 }
 
-func TestOnlyTheLatestProxyOfAReinstalledNodeCounts(t *testing.T) {
+func TestADebuggersWaitHoldsUpOnlyAPodThatHasYetToStart(t *testing.T) {
+	x, y := named("x", heldOn("n1", manual, 5, "old")), named("y", heldOn("n2", manual, 5, "young"))
+	for pending, want := range map[bool]int{true: 1, false: 0} {
+		old := with(pendingOn("n1", "old", 2, "x", "y"), func(p *Pod) { p.Pending, p.Claims[1].DebugOnly = pending, true })
+		r, view := refused([]lease.Volume{x, y}, old, pendingOn("n2", "young", 1, "x", "y"))
+		r.Nodes[0].Notes = []lease.Note{{Kind: lease.NoteWaiting, Volume: y.Name(), Pod: old.Pod}}
+		if cycles := cyclesOf(r, view); len(cycles) != want {
+			t.Errorf("pending %t: got %+v", pending, cycles)
+		}
+	}
+}
+
+func TestOnlyTheLiveProxyOfAReinstalledNodeCounts(t *testing.T) {
 	split := []lease.Volume{named("x", heldOn("n1", manual, 5, "old")), named("y", heldOn("n2", manual, 5, "young"))}
-	for renewed, want := range map[time.Duration]int{-time.Hour: 1, time.Hour: 0} {
-		r, view := refused(split, pendingOn("n1", "old", 2, "x", "y"), pendingOn("n2", "young", 1, "x", "y"))
-		r.Nodes = append(r.Nodes, with(proxyOn("n1"), func(n *lease.Node) {
-			n.Journal, n.Mode, n.RenewedAt = "another", lease.ModeObserve, r.Nodes[0].RenewedAt.Add(renewed)
-		}))
-		if cycles := Cycles(r, view); len(cycles) != want {
-			t.Errorf("with an observer whose heartbeat is %v later: got %+v", renewed, cycles)
+	enforcer, observer := proxyOn("n1").Journal, lease.JournalID("another")
+	for name, c := range map[string]struct {
+		silent lease.JournalID
+		cycles int
+	}{
+		"the enforcer lives":        {observer, 1},
+		"the observer lives":        {enforcer, 0},
+		"it is not yet known which": {"", 0},
+	} {
+		for _, skew := range []time.Duration{-time.Hour, time.Hour} {
+			r, view := refused(split, pendingOn("n1", "old", 2, "x", "y"), pendingOn("n2", "young", 1, "x", "y"))
+			r.Nodes = append(r.Nodes, with(proxyOn("n1"), func(n *lease.Node) {
+				n.Journal, n.Mode, n.RenewedAt = observer, lease.ModeObserve, r.Nodes[0].RenewedAt.Add(skew)
+			}))
+			quiet := func(n lease.Node) time.Duration {
+				if n.Node == "n1" && n.Journal == c.silent {
+					return time.Hour
+				}
+				return 0
+			}
+			if cycles := Cycles(r, view, quiet); len(cycles) != c.cycles {
+				t.Errorf("%s, and the observer's clock is off by %v: got %+v", name, skew, cycles)
+			}
 		}
 	}
 }

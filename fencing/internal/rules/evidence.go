@@ -117,7 +117,7 @@ func FindStuckWriter(v lease.Volume, claims []lease.Ref, holder lease.Node, user
 		writer := pod.UID == hold.Writer.UID || hold.Writer.UID == "" && pod.Node == hold.Node
 		switch {
 		case !writer && !hold.Policy.Shared && pod.Node == hold.Node && pod.Active() && !pod.Pending && pod.writesOnlyOthersThan(claims):
-			return StuckWriter{}, false // This reader would lose its mount and be evicted, and it is another volume's healthy writer.
+			return StuckWriter{}, false // This pod could be evicted with the volume, and it is another volume's healthy writer.
 		case !writer:
 			stuck.Awaited = stuck.Awaited || pod.Active() && pod.Pending && pod.Writes(claims...)
 		case !pod.Deleted && (!pod.Terminal || hold.Writer.UID != ""):

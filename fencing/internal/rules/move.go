@@ -75,9 +75,7 @@ func PlanMove(node string, lost []lease.Volume, r Records, view View) Move {
 		if pod.Node != node || pod.Terminal && (!pod.Deleted || pod.Grace == 0) {
 			continue
 		}
-		i := slices.IndexFunc(lost, func(v lease.Volume) bool {
-			return pod.mountsWritable(claims.Of(v)) || pod.Uses(claims.Of(v)...) && !wasShared(v)
-		})
+		i := slices.IndexFunc(lost, func(v lease.Volume) bool { return movesWith(pod, v, claims.Of(v), view) })
 		switch {
 		case i < 0:
 			staying = append(staying, pod)
@@ -93,17 +91,24 @@ func PlanMove(node string, lost []lease.Volume, r Records, view View) Move {
 		if kubeletAlive(v) || slices.ContainsFunc(staying, func(pod Pod) bool { return pod.Uses(claims.Of(v)...) }) {
 			continue
 		}
-		detachment := Detachment{Volume: v.VolumeKey}
-		for _, attachment := range view.Attachments {
-			if attachment.Node == node && !attachment.Deleting && (attachment.PV == v.PV || view.PVs[attachment.PV] == v.Name()) {
-				detachment.Attachments = append(detachment.Attachments, attachment)
-			}
-		}
-		if len(detachment.Attachments) > 0 || slices.Contains(view.Nodes[node].InUse, v.VolumeKey) {
-			move.Detach = append(move.Detach, detachment)
+		attachments := slices.DeleteFunc(view.allAttachmentsTo(v, node), func(a Attachment) bool { return a.Deleting })
+		if len(attachments) > 0 || slices.Contains(n.InUse, v.VolumeKey) {
+			move.Detach = append(move.Detach, Detachment{Volume: v.VolumeKey, Attachments: attachments})
 		}
 	}
 	return move
+}
+
+// movesWith reports whether a pod has to leave its node, which has lost the volume of these claims.
+func movesWith(pod Pod, v lease.Volume, claims []lease.Ref, view View) bool {
+	switch {
+	case pod.mountsWritable(claims):
+		return true
+	case !pod.Uses(claims...) || wasShared(v):
+		return false
+	}
+	// A pod that only lists the claim has lost nothing. But it keeps an attachment from being removed.
+	return pod.mounts(claims) || len(view.allAttachmentsTo(v, pod.Node)) > 0 || slices.Contains(view.Nodes[pod.Node].InUse, v.VolumeKey)
 }
 
 // ReportsSeal reports whether the proxy has told of sealing a volume, which one that is cut off cannot do.

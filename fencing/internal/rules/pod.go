@@ -29,6 +29,8 @@ type ClaimUse struct {
 	Ephemeral bool
 	// Unmounted claims are listed, but no container mounts them. Kubernetes attaches them, and kubelet makes no call for them.
 	Unmounted bool
+	// DebugOnly claims are mounted by ephemeral containers alone. While one waits, kubelet starts no container, but those that run go on.
+	DebugOnly bool
 }
 
 func (use ClaimUse) writes() bool { return !use.ReadOnly && !use.Unmounted }
@@ -66,6 +68,11 @@ func (p Pod) Uses(claims ...lease.Ref) bool {
 // Writes reports whether the pod asks for one of the claims writable.
 func (p Pod) Writes(claims ...lease.Ref) bool {
 	return slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return !use.ReadOnly && slices.Contains(claims, p.ClaimOf(use)) })
+}
+
+// mounts is Uses without the claims that the pod only lists.
+func (p Pod) mounts(claims []lease.Ref) bool {
+	return slices.ContainsFunc(p.Claims, func(use ClaimUse) bool { return !use.Unmounted && slices.Contains(claims, p.ClaimOf(use)) })
 }
 
 // mountsWritable is Writes without the claims that the pod only lists. It is for choosing pods to move, and never judges a mount that exists.

@@ -49,7 +49,8 @@ func (n *Node) pod(name string, v *Volume, readOnly bool) *Pod {
 		object, err := c.Kube.CoreV1().Pods(c.Name).Create(c.t.Context(), &corev1.Pod{
 			ObjectMeta: metav1.ObjectMeta{Name: name},
 			Spec: corev1.PodSpec{
-				NodeName: n.Name, Containers: []corev1.Container{{Name: "db", Image: "db"}}, Volumes: []corev1.Volume{{Name: "data", VolumeSource: source}},
+				NodeName: n.Name, Volumes: []corev1.Volume{{Name: "data", VolumeSource: source}},
+				Containers: []corev1.Container{{Name: "db", Image: "db", VolumeMounts: []corev1.VolumeMount{{Name: "data", MountPath: "/data"}}}},
 			},
 		}, metav1.CreateOptions{})
 		Must(c.t, err)

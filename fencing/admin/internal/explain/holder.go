@@ -57,7 +57,7 @@ func (s *podState) explainHolder(f *finding.List, u podClaim) {
 	case stopping:
 		held.AddStep("That pod was told to stop, but its node has not seen it unmounted with no process left. "+
 			"Once its grace period is over, the controller has it sealed, unless a maintenance window is open "+
-			"or a pod there that reads this volume writes another. To have it killed now:", finding.ReleaseCommand(c)...)
+			"or another pod there has this claim and writes a different volume. To have it killed now:", finding.ReleaseCommand(c)...)
 	case deployment != nil:
 		f.Add(finding.Problem, "rolling-update", "the rollout of Deployment %s can never finish: RollingUpdate keeps the old pod until this one is ready, and this one waits for the old pod's volume.", deployment.Name).
 			AddStep("Stop the old pod first, now and in later rollouts:", finding.RecreateCommand(deployment.Namespace, deployment.Name)...)

@@ -50,7 +50,7 @@ func (n *Node) pod(name string, v *Volume, readOnly bool) *Pod {
 			ObjectMeta: metav1.ObjectMeta{Name: name},
 			Spec: corev1.PodSpec{
 				NodeName: n.Name, Volumes: []corev1.Volume{{Name: "data", VolumeSource: source}},
-				Containers: []corev1.Container{{Name: "db", Image: "db", VolumeMounts: []corev1.VolumeMount{{Name: "data", MountPath: "/data"}}}},
+				Containers: []corev1.Container{{Name: "db", Image: "app", VolumeMounts: []corev1.VolumeMount{{Name: "data", MountPath: "/data"}}}},
 			},
 		}, metav1.CreateOptions{})
 		Must(c.t, err)

@@ -46,7 +46,7 @@ func (s *scene) play() surface {
 	controller := s.startController()
 	data := s.Volume("data")
 	n2.Pod("done", s.Volume("free")).Start().Stop()
-	holder, waiter := n1.Pod("holder", data).Start(), n2.Pod("waiter", data)
+	holder, waiter := n1.Pod("holder", data).Start(), n2.KnownPod("waiter", data)
 	token := holder.AwaitToken().Token.String()
 	s.ask("no waiter", token,
 		"mode observe", "status --nodes -o json", "mode enforce --driver NS.csi.test", "mode enforce", "mode default", "mode off", "mode enforce --driver none",

@@ -85,7 +85,7 @@ func TestAPublishThatLiesDoesNotStartThePod(t *testing.T) {
 	c := on(t, rigtest.Kube)
 	n, v := c.Node("n1"), c.Volume("data")
 	n.Driver.Set(v.Call(rig.Publish), rig.Lie)
-	pod := n.Pod("db", v)
+	pod := n.KnownPod("db", v)
 	pod.Refused(rigtest.Mount, codes.Aborted, "nothing is mounted")
 	c.AwaitEvent("db", "FenceRefused", "nothing is mounted")
 	n.Driver.Set(v.Call(rig.Publish), nil)

@@ -69,7 +69,7 @@ func TestATenantCannotAskForAutomaticFailover(t *testing.T) {
 func TestAnUnknownScopeIsRefusedWithItsObjectsName(t *testing.T) {
 	c := on(t, rigtest.Kube)
 	n, v := c.Node("n1"), c.Add(rigtest.Volume{Claim: "data", OnClass: scope("pods")})
-	pod := n.Pod("db", v)
+	pod := n.KnownPod("db", v)
 	pod.Refused(rigtest.Mount, codes.Aborted, "StorageClass "+v.PV, `"pods"`)
 	mustNotReachDriver(t, n, v, rig.Stage)
 	c.AwaitEvent("db", "FenceRefused", "StorageClass "+v.PV)
@@ -121,7 +121,7 @@ func TestObserveModeRefusesNothingAndSaysWhatItWould(t *testing.T) {
 	v := c.Add(rigtest.Volume{Claim: "data", Overlaps: true})
 	n1.Pod("first", v).Start().AwaitToken()
 	for name, n := range map[string]*rigtest.Node{"near": n1, "far": n2} {
-		n.Pod(name, v).Do(rigtest.Mount)
+		n.KnownPod(name, v).Do(rigtest.Mount)
 		c.AwaitEvent(name, "FenceWouldRefuse", "/first")
 		n.Await("names the second writer", func(r lease.Node) bool {
 			return slices.ContainsFunc(r.Notes, func(note lease.Note) bool { return note.Kind == lease.NoteTwoWriters && note.Pod.Name == name })
@@ -147,7 +147,7 @@ func TestTheModeOverrideActsOnOpenCallsAndOutlivesARestart(t *testing.T) {
 		}
 		n1, n2, v := c.Node("n1"), c.Node("n2"), c.Add(rigtest.Volume{Claim: "data", Overlaps: true})
 		n1.Pod("first", v).Start()
-		outcome := n2.Pod("second", v).Begin(rigtest.Mount)
+		outcome := n2.KnownPod("second", v).Begin(rigtest.Mount)
 		n2.AwaitNote(v, lease.NoteWaiting)
 		override(lease.Cluster{Mode: lease.ModeObserve})
 		rigtest.Must(t, outcome())

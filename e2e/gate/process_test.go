@@ -116,7 +116,7 @@ func TestSecretsReachOnlyTheDriver(t *testing.T) {
 	c := on(t, rigtest.Kube)
 	n1, n2, v, failing := c.Node("n1"), c.Node("n2"), c.Volume("data"), c.Add(rigtest.Volume{Claim: "failing", Volume: unstaged})
 	n1.Pod("writer", v).Start()
-	n2.Pod("rival", v).Refused(rigtest.Mount, codes.Aborted)
+	n2.KnownPod("rival", v).Refused(rigtest.Mount, codes.Aborted)
 	c.AwaitEvent("rival", "FenceRefused")
 
 	// Drivers quote their mount command in errors, also to the proxy's own calls.

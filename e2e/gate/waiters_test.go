@@ -21,7 +21,7 @@ func isWaiting(note lease.Note) bool { return note.Kind == lease.NoteWaiting }
 func TestAWaitOutlivesARestartOfTheProxy(t *testing.T) {
 	c := on(t, rigtest.Kube)
 	n, v := c.Node("n1"), c.Add(rigtest.Volume{Claim: "data", Volume: unstaged})
-	holder, waiter := n.Pod("holder", v).Start(), n.Pod("waiter", v)
+	holder, waiter := n.Pod("holder", v).Start(), n.KnownPod("waiter", v)
 	waiter.Refused(rigtest.Publish, codes.Aborted)
 	before := n.Await("lists the waiter", func(r lease.Node) bool { return slices.ContainsFunc(r.Notes, isWaiting) })
 	c.Eventually("the wait is journalled", func() bool {

@@ -113,7 +113,7 @@ func TestAWaitEndsWhenItsPodIsDeleted(t *testing.T) {
 	c := on(t, rigtest.Kube)
 	n1, n2, v := c.Node("n1"), c.Node("n2"), c.Add(rigtest.Volume{Claim: "data", Volume: unstaged})
 	n1.Pod("holder", v).Start()
-	waiter := n2.Pod("waiter", v)
+	waiter := n2.KnownPod("waiter", v)
 	waiter.Refused(rigtest.Mount, codes.Aborted)
 	c.AwaitEvent("waiter", "FenceRefused", c.Name+"/data", c.Name+"/holder", n1.Name)
 

@@ -35,6 +35,14 @@ type Pod struct {
 // Pod adds a pod that writes.
 func (n *Node) Pod(name string, v *Volume) *Pod { return n.pod(name, v, false) }
 
+// KnownPod adds a pod that writes, and lets the proxy hear of it. Until then, the proxy knows a call's pod by its UID alone.
+func (n *Node) KnownPod(name string, v *Volume) *Pod {
+	n.c.t.Helper()
+	pod := n.Pod(name, v)
+	n.Settle()
+	return pod
+}
+
 // Reader adds a pod whose claim is read-only.
 func (n *Node) Reader(name string, v *Volume) *Pod { return n.pod(name, v, true) }
 
